@@ -1,0 +1,3 @@
+from mechkit.cli import main
+
+main()

@@ -1,0 +1,106 @@
+"""Small tensor operations on images of shape (B, C, H, W)."""
+
+import math
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Shape: TypeAlias = tuple[int, int]
+"""Height and width, in pixels."""
+
+TINY = 1e-8
+
+
+def shape_of(images: Tensor) -> Shape:
+    return images.shape[-2], images.shape[-1]
+
+
+def scaled_shape(shape: Shape, factor: float) -> Shape:
+    return max(2, round(shape[0] * factor)), max(2, round(shape[1] * factor))
+
+
+def mean_side(shape: Shape) -> float:
+    """The side of a square with the same area."""
+    return math.sqrt(shape[0] * shape[1])
+
+
+def resize(images: Tensor, shape: Shape) -> Tensor:
+    """Resample to `shape` without aliasing, keeping the frame's edges in place."""
+    if shape_of(images) == shape:
+        return images
+    return functional.interpolate(images, shape, mode="bilinear", antialias=True)
+
+
+def with_channels(images: Tensor, channels: int) -> Tensor:
+    """Grey as colour or colour as grey."""
+    if images.shape[1] == channels:
+        return images
+    return images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
+
+
+def smooth(images: Tensor, sigma: float | Tensor) -> Tensor:
+    """Gaussian blur for small images. `sigma` may be one for each image, shaped (B, 1, 1, 1)."""
+
+    def kernel(length: int) -> Tensor:
+        position = torch.arange(length, device=images.device, dtype=images.dtype)
+        # The cap keeps denormal numbers, which are very slow, out of the products.
+        exponent = (((position[:, None] - position) / sigma).square() / 2).clamp(max=20)
+        return (-exponent).softmax(-1)
+
+    return kernel(images.shape[-2]) @ images @ kernel(images.shape[-1]).mT
+
+
+def standardised(rows: Tensor) -> Tensor:
+    """Rows with zero mean and unit length, so that a dot product is a correlation."""
+    return functional.normalize(rows - rows.mean(-1, keepdim=True), dim=-1, eps=1e-4)
+
+
+def correlation(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
+    """Weighted correlation along the last axis; 0 where either side is flat."""
+    weight = weight / weight.sum(-1, keepdim=True).clamp(min=TINY)
+    first = first - (weight * first).sum(-1, keepdim=True)
+    second = second - (weight * second).sum(-1, keepdim=True)
+    energy = (weight * first.square()).sum(-1) * (weight * second.square()).sum(-1)
+    return (weight * first * second).sum(-1) / (energy + TINY**2).sqrt()
+
+
+def is_blank(images: Tensor) -> Tensor:
+    """Which images hold one flat colour."""
+    return (images.amax((2, 3)) - images.amin((2, 3))).amax(1) < 1e-4
+
+
+def pixel_centres(shape: Shape, frame: Shape, device: torch.device, stride: int = 1) -> Tensor:
+    """Points (3, N) of a `shape` grid that covers `frame`, in its pixels and about its centre."""
+    y, x = (
+        (torch.arange(0, count, stride, device=device) + 0.5) * (length / count) - length / 2
+        for count, length in zip(shape, frame, strict=True)
+    )
+    y, x = torch.meshgrid(y, x, indexing="ij")
+    return torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+
+
+def reductions(factors: Tensor) -> Iterator[tuple[float, Tensor]]:
+    """Group indices by the power of two, at most 1, that is nearest to their factor."""
+    octaves = factors.clamp(1e-4, 1).log2().round()
+    for octave in octaves.unique().tolist():
+        yield 2.0**octave, (octaves == octave).nonzero()[:, 0]
+
+
+class Pyramid:
+    """A batch of images at any reduction, each made once and from the nearest finer one."""
+
+    def __init__(self, images: Tensor, frame: Shape | None = None) -> None:
+        self.frame = frame or shape_of(images)
+        self.images = images
+        self._levels = {shape_of(images): images}
+
+    def at(self, factor: float) -> Tensor:
+        """The images at `factor` times the frame's size, or the finest that there are."""
+        shape = min(scaled_shape(self.frame, factor), shape_of(self.images))
+        if shape not in self._levels:
+            finer = [level for level in self._levels if level[0] >= 2 * shape[0]]
+            self._levels[shape] = resize(self._levels[min(finer)] if finer else self.images, shape)
+        return self._levels[shape]

@@ -1,0 +1,158 @@
+"""The parts that plugins supply. The core knows them only by these interfaces."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from mechkit.data.sets import ImageSet
+from mechkit.mechanisms.base import Mechanism, PairSource, Transformation
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Candidates(NamedTuple):
+    """`params` (B, K, P) in the targets' pixels and their `scores` (B, K), best first."""
+
+    params: Tensor
+    scores: Tensor
+
+
+class Estimator(Protocol):
+    def __call__(self, sources: Tensor, targets: Tensor, /) -> Candidates:
+        """Which parameters take each source to its target? The two may differ in shape."""
+
+
+class Identifier(Protocol):
+    def __call__(self, reconstructions: Tensor, targets: Tensor, /) -> Tensor:
+        """The probability (B,) that each pair of images shows the same thing."""
+
+
+class Embedding(Protocol):
+    def __call__(self, images: Tensor, /) -> Tensor:
+        """Unit vectors (B, D) whose dot products say how alike the images are."""
+
+
+class Renderer(Protocol):
+    def __call__(self, images: Tensor, params: Tensor, /) -> Tensor:
+        """The images as these parameters would change them."""
+
+
+@attrs.frozen
+class Roles:
+    """What a trained model can do. The mechanism and pixel correlation fill the gaps."""
+
+    estimator: Estimator | None = None
+    identifier: Identifier | None = None
+    embedding: Embedding | None = None
+    renderer: Renderer | None = None
+
+
+@attrs.frozen
+class Tools:
+    """What a verifier works with: the ranges to search, and the roles with their gaps filled."""
+
+    mechanism: Mechanism
+    estimator: Estimator | None
+    identifier: Identifier
+    embedding: Embedding | None
+    renderer: Renderer
+
+
+class References(NamedTuple):
+    """Square `images` (N, C, H, W) and their `classes` (N,), each below `class_count`."""
+
+    images: Tensor
+    classes: Tensor
+    class_count: int
+
+
+class Evidence(NamedTuple):
+    """The best case for each query and class.
+
+    `reference` (B, K) indexes the references; `params` (B, K, P) take it to the query; `score`
+    (B, K) lies in [0, 1], and is 0 for a class that was not a hypothesis.
+    """
+
+    reference: Tensor
+    params: Tensor
+    score: Tensor
+
+
+class Gallery(Protocol):
+    """References that a verifier has prepared."""
+
+    def verify(self, queries: Tensor, hypotheses: Tensor, /) -> Evidence:
+        """Test queries, sized like the references, against the classes marked in (B, K)."""
+
+    def keeping(self, kept: Tensor, /) -> "Gallery":
+        """This gallery with only the references marked in (N,), which leave no class empty."""
+
+
+class Verifier(abc.ABC):
+    name: str
+
+    @abc.abstractmethod
+    def prepare(self, references: References, tools: Tools) -> Gallery:
+        """Do, once, all the work that does not depend on a query."""
+
+
+def one_cycle(progress: float) -> float:
+    """A share of the peak learning rate: a short warm-up, then a cosine to zero."""
+    return min(0.04 + progress / 0.1, (1 + math.cos(math.pi * progress)) / 2)
+
+
+@attrs.frozen
+class Stage:
+    """A part of training: `module` is fitted to `loss`, which draws its own batch."""
+
+    name: str
+    module: nn.Module
+    loss: Callable[[torch.Generator], Tensor]
+    steps: int
+    optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+    schedule: Callable[[float], float] = one_cycle
+    """From the share of the steps done to a share of the optimizer's learning rate."""
+
+
+@attrs.frozen
+class Task:
+    """What a model is trained for: a transformation of `size` px images."""
+
+    transformation: Transformation
+    size: int
+    channels: int
+
+
+@attrs.frozen
+class Learner(abc.ABC, Generic[Network]):
+    """A way to learn. Its attrs fields are its settings: JSON values, kept in the model file."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """Subclasses give this as a class attribute."""
+
+    @abc.abstractmethod
+    def build(self, task: Task) -> Network:
+        """An untrained network. Raises `MechkitError` for a task that it does not support."""
+
+    @abc.abstractmethod
+    def stages(self, network: Network, task: Task, pairs: PairSource) -> Sequence[Stage]:
+        """How to train the network, in order."""
+
+    @abc.abstractmethod
+    def roles(self, network: Network, task: Task, in_use: Transformation) -> Roles:
+        """The trained network at work. `in_use` is the task's, perhaps with other ranges."""
+
+
+@attrs.frozen
+class DataSource:
+    """Images by name. `open` gets what follows the colon in `mnist:test`, or an empty string."""
+
+    name: str
+    open: Callable[[str], ImageSet]

@@ -1,0 +1,165 @@
+"""A trained model, and its file."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import attrs
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from mechkit.errors import MechkitError
+from mechkit.host import get_mechanism, get_transformation, registry
+from mechkit.interfaces import Learner, Roles, Task, Tools
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
+from mechkit.runtime import Device, PathLike, pick_device, replacing
+from mechkit.search.pixels import Pixels, pixel_identifier
+
+FORMAT_VERSION = 1
+BUNDLED = Path(__file__).parent.parent / "bundled"
+
+
+@attrs.frozen(eq=False)
+class Model:
+    """A learner's network, and the task that it was built for."""
+
+    task: Task
+    learner: Learner[Any]
+    network: nn.Module = attrs.field(repr=False)
+    device: torch.device
+    training: dict[str, Any] = attrs.Factory(dict)
+    """The data and seed that it was trained with."""
+
+    @classmethod
+    def untrained(cls, task: Task, learner: Learner[Any], device: Device, seed: int = 0) -> "Model":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            network = learner.build(task)
+        device = pick_device(device)
+        return cls(task, learner, network.to(device).eval(), device)
+
+    @property
+    def mechanism(self) -> Mechanism:
+        return get_mechanism(self.task.transformation)
+
+    @property
+    def roles(self) -> Roles:
+        """What the network itself can do."""
+        return self.learner.roles(self.network, self.task, self.task.transformation)
+
+    def tools(self, mechanism: Mechanism | None = None) -> Tools:
+        """The roles with their gaps filled, for its mechanism or that with other ranges."""
+        mechanism = mechanism or self.mechanism
+        roles = self.learner.roles(self.network, self.task, mechanism)
+        identifier = roles.identifier or pixel_identifier
+        renderer = roles.renderer or mechanism.apply
+        return Tools(mechanism, roles.estimator, identifier, roles.embedding, renderer)
+
+    def describe(self) -> dict[str, Any]:
+        """All but the weights, as JSON values."""
+        transformation = self.task.transformation
+        return {
+            "format_version": FORMAT_VERSION,
+            "mechanism": transformation.name,
+            "ranges": [[p.name, p.low, p.high] for p in transformation.space],
+            "size": self.task.size,
+            "channels": self.task.channels,
+            "learner": self.learner.name,
+            "settings": attrs.asdict(self.learner),
+            "training": self.training,
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Write the model atomically."""
+        write_tensors(path, self.network.state_dict(), self.describe())
+
+
+def _checksum(tensors: dict[str, Tensor], header: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def write_tensors(path: PathLike, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    tensors = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
+    # One metadata key, because safetensors orders several at random.
+    metadata = {"mechkit": json.dumps({**header, "sha256": _checksum(tensors, header)})}
+    with replacing(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    remedy = "Copy it again, or make a new one with `mechkit train`."
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["mechkit"])
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except KeyError:
+        raise MechkitError(
+            f"{path} is not a mechkit model. Make one with `mechkit train`."
+        ) from None
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
+        raise MechkitError(f"{path} is cut short or not a model file ({error}). {remedy}") from None
+    if header.get("format_version", 0) > FORMAT_VERSION:
+        raise MechkitError(f"{path} was written by a newer mechkit. Upgrade mechkit-vision.")
+    if header.pop("sha256", None) != _checksum(tensors, header):
+        raise MechkitError(f"{path} is damaged: its checksum does not match. {remedy}")
+    return tensors, header
+
+
+def configured(learner: str | Learner[Any], settings: dict[str, Any]) -> Learner[Any]:
+    """A learner with some settings changed."""
+    found: Learner[Any] = (
+        registry().find("learner", learner) if isinstance(learner, str) else learner
+    )
+    known = attrs.fields_dict(type(found))
+    if unknown := sorted(set(settings) - set(known)):
+        raise MechkitError(
+            f"The learner {found.name!r} has no setting {unknown[0]!r}. It has: {', '.join(known)}."
+        )
+    try:
+        return attrs.evolve(found, **settings)
+    except (TypeError, ValueError) as error:
+        raise MechkitError(f"Bad setting for {found.name!r}: {error.args[0]}") from None
+
+
+def _read_model(path: Path, device: Device) -> Model:
+    tensors, header = read_tensors(path)
+    try:
+        transformation = get_transformation(header["mechanism"])
+        learner = configured(header["learner"], header["settings"])
+    except MechkitError as error:
+        raise MechkitError(f"{path} needs a plugin that is not loaded. {error}") from None
+    changed = f"{path} no longer fits the installed plugin. Train it again with `mechkit train`."
+    ranges: Ranges = {name: (low, high) for name, low, high in header["ranges"]}
+    if tuple(ranges) != transformation.space.names:
+        raise MechkitError(f"The parameters of {transformation.name!r} have changed. {changed}")
+    task = Task(transformation.with_ranges(ranges), header["size"], header["channels"])
+    model = Model.untrained(task, learner, device)
+    try:
+        model.network.load_state_dict(tensors)
+    except RuntimeError:
+        raise MechkitError(f"The network of {learner.name!r} has changed. {changed}") from None
+    return attrs.evolve(model, training=header["training"])
+
+
+def load_model(model: Model | PathLike = "wide", device: Device = "auto") -> Model:
+    """A model file, a bundled model by name, or `pixels:MECHANISM`. A `Model` is passed through."""
+    if isinstance(model, Model):
+        return model
+    kind, _, name = str(model).partition(":")
+    if kind == Pixels.name and name:
+        return Model.untrained(Task(get_mechanism(name), DECLARED_SIDE, 3), Pixels(), device)
+    bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.safetensors"))}
+    path = Path(model) if Path(model).is_file() else bundled.get(str(model))
+    if path is None:
+        raise MechkitError(
+            f"There is no model file {model}. Make one with `mechkit train`, or use one of: "
+            f"{', '.join([*bundled, 'pixels:MECHANISM'])}."
+        )
+    return _read_model(path, device)

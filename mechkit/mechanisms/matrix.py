@@ -1,0 +1,100 @@
+"""Mechanisms that are a 3x3 matrix, and the warps that follow from it."""
+
+import abc
+
+import torch
+from kornia.geometry.transform import warp_perspective
+from torch import Tensor
+
+from mechkit.imaging import Shape, reductions, resize, scaled_shape, shape_of
+from mechkit.mechanisms.base import Mechanism
+
+
+def affine_matrix(
+    xx: Tensor | float = 1.0,
+    xy: Tensor | float = 0.0,
+    yx: Tensor | float = 0.0,
+    yy: Tensor | float = 1.0,
+    dx: Tensor | float = 0.0,
+    dy: Tensor | float = 0.0,
+) -> Tensor:
+    """Matrices (..., 3, 3) for x' = xx·x + xy·y + dx and y' = yx·x + yy·y + dy.
+
+    At least one entry must be a tensor.
+    """
+    entries = (xx, xy, dx, yx, yy, dy, 0.0, 0.0, 1.0)
+    like = next(entry for entry in entries if isinstance(entry, Tensor))
+    filled = [e if isinstance(e, Tensor) else torch.full_like(like, e) for e in entries]
+    return torch.stack(filled, -1).unflatten(-1, (3, 3))
+
+
+def invert(matrices: Tensor) -> Tensor:
+    """The inverses, without the check for singularity that would stall a GPU."""
+    inverses: Tensor = torch.linalg.inv_ex(matrices).inverse
+    return inverses
+
+
+def magnification(matrices: Tensor) -> Tensor:
+    """How much each matrix enlarges lengths at the origin."""
+    area = matrices[..., 0, 0] * matrices[..., 1, 1] - matrices[..., 0, 1] * matrices[..., 1, 0]
+    return area.abs().sqrt() / matrices[..., 2, 2].abs()
+
+
+def map_points(matrices: Tensor, points: Tensor) -> Tensor:
+    """Where matrices (..., 3, 3) take points (..., N, 2), given as x, y."""
+    mapped = points @ matrices[..., :2].mT + matrices[..., None, :, 2]
+    return mapped[..., :2] / mapped[..., 2:]
+
+
+def in_pixels(matrices: Tensor, source: Shape, target: Shape) -> Tensor:
+    """Matrices about the images' centres, as matrices between their pixel indices."""
+    one = matrices.new_ones(())
+    leave = affine_matrix(one, dx=-(source[1] - 1) / 2, dy=-(source[0] - 1) / 2)
+    enter = affine_matrix(one, dx=(target[1] - 1) / 2, dy=(target[0] - 1) / 2)
+    return enter @ matrices @ leave
+
+
+def stretch(source: Shape, target: Shape, like: Tensor) -> Tensor:
+    """The matrix, about the centres, of resizing from one shape to the other."""
+    return affine_matrix(like.new_full((), target[1] / source[1]), yy=target[0] / source[0])
+
+
+def warp(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
+    """Bilinear warp by matrices about the centres; zero where no source pixel lands."""
+    pixels = in_pixels(matrices.to(images.dtype), shape_of(images), shape)
+    return warp_perspective(images, pixels, shape, padding_mode="zeros", align_corners=False)
+
+
+def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
+    """`warp`, first reducing the images that it would shrink enough to alias."""
+    warped = images.new_empty(len(images), images.shape[1], *shape)
+    for factor, rows in reductions(1.25 * magnification(matrices)):
+        small = resize(images[rows], scaled_shape(shape_of(images), factor))
+        enlarge = stretch(shape_of(small), shape_of(images), matrices)
+        warped[rows] = warp(small, matrices[rows] @ enlarge, shape)
+    return warped
+
+
+class MatrixMechanism(Mechanism):
+    """A mechanism that moves points by a matrix. Subclasses give `matrix` in place of `apply`."""
+
+    @abc.abstractmethod
+    def matrix(self, params: Tensor) -> Tensor:
+        """Matrices (B, 3, 3) from source to target points: pixels about the centre, y down."""
+
+    def apply(self, images: Tensor, params: Tensor) -> Tensor:
+        return warp(images, self.matrix(params), shape_of(images))
+
+    def unapply(self, images: Tensor, params: Tensor) -> Tensor:
+        return warp(images, invert(self.matrix(params)), shape_of(images))
+
+    def render(self, images: Tensor, params: Tensor, shape: Shape) -> Tensor:
+        resample = warp if shape == shape_of(images) else warp_smoothly
+        return resample(images, self.matrix(params), shape)
+
+    def restore(self, images: Tensor, params: Tensor, shape: Shape) -> Tensor:
+        return warp_smoothly(images, invert(self.matrix(params)), shape)
+
+    def pixel_matrix(self, params: Tensor, source: Shape, target: Shape) -> Tensor:
+        """Matrices (B, 3, 3) from a source's pixels (x, y, 1) to a target's."""
+        return in_pixels(self.matrix(params), source, target)

@@ -1,0 +1,1 @@
+"""Recognition by hypothesis and verification."""

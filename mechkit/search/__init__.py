@@ -1,0 +1,1 @@
+"""Pose search and refinement, for any mechanism."""

@@ -1,0 +1,64 @@
+"""The poses that are still in the running during a search."""
+
+import math
+
+import attrs
+import torch
+from torch import Tensor
+
+from mechkit.search.grid import Grid
+from mechkit.search.levels import Level
+from mechkit.search.refine import agreement, refine
+from mechkit.search.scan import significance
+
+RANGE_SLACK = 0.02
+"""How far outside its range, as a share of it, an estimate still counts as inside."""
+
+
+@attrs.frozen
+class Beam:
+    """Poses (B, K, P) for each pair, with ranges mapped onto [0, 1], and their scores (B, K)."""
+
+    grid: Grid
+    unit: Tensor
+    scores: Tensor
+
+    @classmethod
+    def of(cls, grid: Grid, params: Tensor) -> "Beam":
+        return cls(grid, grid.space.to_unit(params), torch.zeros_like(params[..., 0]))
+
+    @property
+    def params(self) -> Tensor:
+        return self.grid.space.wrap(self.grid.space.from_unit(self.unit))
+
+    def contenders(self) -> Tensor:
+        """Which poses (B, K) are worth more work: no repeats, and none far behind the best."""
+        wanted = (self.unit != self.unit[:, :1]).any(2) & (self.scores >= 0.55 * self.scores[:, :1])
+        wanted[:, 0] = True
+        return wanted
+
+    def scored(self, level: Level, wanted: Tensor | None = None) -> "Beam":
+        """Scored at this level. Of two equal fits, the one inside the ranges wins."""
+        wanted = torch.ones_like(self.scores, dtype=torch.bool) if wanted is None else wanted
+        scores = torch.full_like(self.scores, -math.inf)
+        fit = agreement(level, wanted.nonzero()[:, 0], self.unit[wanted])
+        outside = ~self.grid.space.contains(self.params[wanted], RANGE_SLACK)
+        scores[wanted] = significance(*fit.unbind(1)) * (1 - 0.1 * outside)
+        return Beam(self.grid, self.unit, scores)
+
+    def refined(self, level: Level, free: Tensor, iterations: int, rivals: bool) -> "Beam":
+        """Refine and score the contenders or, without `rivals`, only refine the leader."""
+        wanted = self.contenders()
+        wanted[:, 1:] &= rivals
+        unit = self.unit.clone()
+        rows = wanted.nonzero()[:, 0]
+        unit[wanted] = refine(level, self.grid, rows, unit[wanted], free, iterations)
+        beam = Beam(self.grid, unit, self.scores)
+        return beam.scored(level, wanted) if rivals else beam
+
+    def best(self, count: int, apart: float = 0.3) -> "Beam":
+        """The `count` best distinct poses, best first; the best is repeated to fill the rest."""
+        chosen = self.grid.distinct_best(self.params, self.scores, count, apart)
+        chosen = torch.cat([chosen, chosen[:, :1].expand(-1, count - chosen.shape[1])], 1)
+        unit = self.unit.take_along_dim(chosen[..., None], 1)
+        return Beam(self.grid, unit, self.scores.gather(1, chosen))

@@ -1,0 +1,134 @@
+"""Estimation for any mechanism: a global search, then refinement from coarse to fine."""
+
+import math
+from collections.abc import Iterator
+
+import attrs
+import torch
+from torch import Tensor
+
+from mechkit.imaging import Pyramid, mean_side, resize, scaled_shape, shape_of
+from mechkit.interfaces import Candidates, Embedding
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.compose import Geometry, geometry_of
+from mechkit.mechanisms.parameters import DECLARED_SIDE
+from mechkit.search.beam import Beam
+from mechkit.search.grid import Grid
+from mechkit.search.levels import Level, RenderedLevel, WarpedLevel
+from mechkit.search.pairs import alters_tone, grey_pairs, same_channels
+from mechkit.search.scan import Scan
+
+_STARTS = 8
+_FINALISTS = 3
+_MAX_BANK = 2048
+_FINEST_RENDERED = 128
+_EMBEDDING_WEIGHT = 0.5
+
+
+class SearchEstimator:
+    """An `Estimator` that needs only the mechanism.
+
+    An `embedding` of `size` px images, if there is one, helps to choose between close rivals.
+    """
+
+    def __init__(
+        self, mechanism: Mechanism, embedding: Embedding | None = None, size: int = DECLARED_SIDE
+    ) -> None:
+        self._mechanism, self._embedding, self._size = mechanism, embedding, size
+        self._geometry = geometry_of(mechanism)
+
+    @torch.no_grad()
+    def __call__(
+        self, sources: Tensor, targets: Tensor, starts: Tensor | None = None
+    ) -> Candidates:
+        """With `starts` (B, K, P), refine those poses and skip the global search."""
+        grid = Grid.of(self._mechanism).fitted(shape_of(sources), shape_of(targets))
+        sources, targets = same_channels(sources, targets)
+        beam = None if starts is None else Beam.of(grid, starts)
+        unsolved = list(grid.space.names)
+        if self._geometry:
+            beam = self._align(self._geometry, grid, sources, targets, beam)
+            unsolved = [p.name for p in self._geometry.split(grid.space)[1]]
+        if beam is None or unsolved:
+            beam = self._fit(grid, Pyramid(sources), Pyramid(targets), beam, unsolved)
+        return Candidates(beam.params, beam.scores)
+
+    def _align(
+        self, geometry: Geometry, grid: Grid, sources: Tensor, targets: Tensor, starts: Beam | None
+    ) -> Beam:
+        """Find the parameters that the matrix depends on."""
+        free = grid.free([p.name for p in geometry.split(grid.space)[0]], targets.device)
+        unit = targets.new_empty(len(targets), _FINALISTS, len(grid.space))
+        scores = targets.new_empty(len(targets), _FINALISTS)
+        for rows, pairs in grey_pairs(sources, targets):
+            if starts is None:
+                scan = Scan.plan(geometry, grid, pairs)
+                coarsest, beam = scan.side, Beam.of(grid, scan.best(pairs, _STARTS))
+            else:
+                coarsest, beam = DECLARED_SIDE, Beam(grid, starts.unit[rows], starts.scores[rows])
+            finest = mean_side(shape_of(pairs.targets.images))
+            for depth, side in enumerate(_sides(coarsest, finest)):
+                level = WarpedLevel(geometry, grid.space, pairs, side)
+                beam = beam.refined(level, free, 4 if depth == 0 else 6, rivals=side < 100)
+                if depth == 0:
+                    beam = self._reranked(beam.best(_STARTS), sources[rows], targets[rows])
+                beam = beam.best(_FINALISTS)
+            unit[rows], scores[rows] = beam.unit, beam.scores
+        return Beam(grid, unit, scores)
+
+    def _fit(
+        self, grid: Grid, sources: Pyramid, targets: Pyramid, starts: Beam | None, names: list[str]
+    ) -> Beam:
+        """Find the named parameters through the mechanism's own `apply`."""
+        device, full = targets.images.device, mean_side(targets.frame)
+        free_tone = not alters_tone(self._mechanism)
+
+        def level(side: float) -> Level:
+            return RenderedLevel(self._mechanism, grid.space, sources, targets, side, free_tone)
+
+        bank = grid.poses(names, _MAX_BANK).to(device)
+        if starts is None:
+            beam = Beam.of(grid, bank.expand(len(targets.images), -1, -1))
+            beam = beam.scored(level(20)).best(_STARTS, apart=1.4)
+        elif self._geometry:
+            mixed = bank.where(grid.free(names, device), starts.params[:, :, None])
+            beam = Beam.of(grid, mixed.flatten(1, 2)).scored(level(20)).best(_FINALISTS, apart=1.4)
+        else:
+            beam = starts
+        # A reduced image could only coarsen a matrix that was found at full size.
+        free = grid.free(grid.space.names if full <= _FINEST_RENDERED else names, device)
+        for depth, side in enumerate(_sides(DECLARED_SIDE, min(full, _FINEST_RENDERED))):
+            beam = beam.refined(level(side), free, 8, rivals=depth < 2)
+            if depth == 0 and starts is None:
+                beam = self._reranked(beam.best(_STARTS), sources.images, targets.images)
+            beam = beam.best(_FINALISTS)
+        return beam
+
+    def _reranked(self, beam: Beam, sources: Tensor, targets: Tensor) -> Beam:
+        """Where pixels leave a close contest, add how alike the embedding finds each rival."""
+        close = beam.contenders() & (beam.scores >= 0.8 * beam.scores[:, :1])
+        close &= close.sum(1, keepdim=True) > 1
+        if self._embedding is None or not close.any():
+            return beam
+        factor = min(1, self._size / min(shape_of(targets)))
+        rows = close.nonzero()[:, 0]
+        sources, targets = (
+            resize(images, scaled_shape(shape_of(images), factor))[rows]
+            for images in (sources, targets)
+        )
+        params = beam.grid.space.rescale(beam.params[close], factor)
+        rebuilt = self._mechanism.render(sources, params, shape_of(targets))
+        covered = self._mechanism.coverage(sources, params, shape_of(targets))
+        both = torch.cat([rebuilt * covered, targets * covered])
+        first, second = self._embedding(resize(both, (self._size, self._size))).chunk(2)
+        scores = beam.scores.clone()
+        scores[close] += _EMBEDDING_WEIGHT * (first * second).sum(1).clamp(0, 0.999).atanh()
+        return attrs.evolve(beam, scores=scores)
+
+
+def _sides(coarsest: float, finest: float) -> Iterator[float]:
+    """Sides from coarsest to finest, in equal ratios of at most 2.5."""
+    count = math.ceil(math.log(finest / coarsest, 2.5) - 0.01) if finest > coarsest else 0
+    for step in range(count):
+        yield coarsest * (finest / coarsest) ** (step / count)
+    yield finest

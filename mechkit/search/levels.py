@@ -1,0 +1,177 @@
+"""A batch of pairs at one resolution: what a pose predicts, and how that changes with the pose.
+
+Every method takes `rows` (M,), which pair each pose belongs to, and `unit` (M, P), the poses with
+each range mapped onto [0, 1].
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit.imaging import (
+    Pyramid,
+    Shape,
+    mean_side,
+    pixel_centres,
+    reductions,
+    resize,
+    scaled_shape,
+    shape_of,
+)
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.compose import Geometry
+from mechkit.mechanisms.matrix import invert, magnification
+from mechkit.mechanisms.parameters import Space
+
+_NUDGE = 2e-3
+_MAX_POINTS = 16_000
+
+
+class Prediction(NamedTuple):
+    """`values`, `target` and `weight` are (M, N); `jacobian` is (M, P, N) if it was asked for."""
+
+    values: Tensor
+    target: Tensor
+    weight: Tensor
+    jacobian: Tensor | None = None
+
+
+class Level(Protocol):
+    @property
+    def shape(self) -> torch.Size:
+        """The channels, height and width that the N values of a prediction unfold to."""
+
+    @property
+    def free_tone(self) -> bool:
+        """Whether a gain and an offset between the images are to be ignored."""
+
+    def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction: ...
+
+
+def nudged(unit: Tensor) -> tuple[Tensor, Tensor]:
+    """Poses (M, 1 + P, P), then each nudged towards mid-range, and those nudges (M, P, 1)."""
+    nudge = torch.where(unit > 0.5, -_NUDGE, _NUDGE)
+    return torch.cat([unit[:, None], unit[:, None] + nudge.diag_embed()], 1), nudge[..., None]
+
+
+def to_grid(matrices: Tensor, source: Shape) -> Tensor:
+    """Matrices from target points to `grid_sample` coordinates in the source."""
+    return invert(matrices) * matrices.new_tensor([2 / source[1], 2 / source[0], 1])[:, None]
+
+
+def locate(to_source: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Where points (3, N) land, as (M, 2, N), and their depths (M, 1, N)."""
+    landed = (to_source.flatten(0, 1) @ points).unflatten(0, (-1, 3))
+    return landed[:, :2] / landed[:, 2:], landed[:, 2:]
+
+
+def inside(spots: Tensor, shape: Shape) -> Tensor:
+    """1 for spots (M, 2, N) well inside an image of this shape, fading to 0 at its edge."""
+    margin = (1 - spots.abs()) * spots.new_tensor([shape[1] / 2, shape[0] / 2])[:, None]
+    return torch.minimum(margin[:, 0], margin[:, 1]).sub_(0.5).clamp_(0, 1)
+
+
+@attrs.frozen
+class GreyPairs:
+    """One-channel pairs. `on_paper` pairs are ink on zero, which goes on beyond the frame."""
+
+    sources: Pyramid
+    targets: Pyramid
+    on_paper: bool
+
+    def source_factors(self, factor: float, matrices: Tensor) -> Iterator[tuple[float, Tensor]]:
+        """Group poses by how far to reduce the source, to be as sharp as the reduced target."""
+        finest = 16 * factor * min(self.targets.frame) / min(self.sources.frame)
+        for share, group in reductions(factor * magnification(matrices) / finest):
+            yield finest * share, group
+
+
+class WarpedLevel:
+    """Samples the source where the matrix says, so the cost does not grow with the image."""
+
+    free_tone = True
+
+    def __init__(self, geometry: Geometry, space: Space, pairs: GreyPairs, side: float) -> None:
+        self._geometry, self._space, self._pairs = geometry, space, pairs
+        self._factor = min(1, side / mean_side(pairs.targets.frame))
+        targets = pairs.targets.at(self._factor)
+        stride = math.ceil(mean_side(shape_of(targets)) / math.sqrt(_MAX_POINTS))
+        self.shape = targets[0, :, ::stride, ::stride].shape
+        self._targets = targets[:, 0, ::stride, ::stride].flatten(1)
+        self._points = pixel_centres(shape_of(targets), pairs.targets.frame, targets.device, stride)
+        self._gradients: dict[Shape, Tensor] = {}
+
+    def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction:
+        units, nudge = nudged(unit)
+        matrices = self._geometry.matrix(self._space.from_unit(units))
+        to_source = to_grid(matrices, self._pairs.sources.frame)
+        spots, depth = locate(to_source[:, 0], self._points)
+        samples = spots.new_empty(len(rows), 3 if linearise else 1, self.shape.numel())
+        weight = torch.ones_like(depth[:, 0])
+        for factor, group in self._pairs.source_factors(self._factor, matrices[:, 0]):
+            images = self._source(factor)[:, : samples.shape[1]]
+            samples[group] = functional.grid_sample(
+                images[rows[group]], spots[group].mT[:, None], align_corners=False
+            )[:, :, 0]
+            if not self._pairs.on_paper:
+                weight[group] = inside(spots[group], shape_of(images))
+        prediction = Prediction(samples[:, 0], self._targets[rows], weight)
+        if not linearise:
+            return prediction
+        slope = samples[:, 1:] / depth
+        slope = torch.cat([slope, -(slope * spots).sum(1, keepdim=True)], 1)
+        change = (to_source[:, 1:] - to_source[:, :1]).flatten(2) / nudge
+        return prediction._replace(
+            jacobian=change @ (slope[:, :, None] * self._points).flatten(1, 2)
+        )
+
+    def _source(self, factor: float) -> Tensor:
+        """The sources with their slopes along x and y, per unit of `grid_sample` coordinates."""
+        images = self._pairs.sources.at(factor)
+        height, width = shape = shape_of(images)
+        if shape not in self._gradients:
+            along_y, along_x = torch.gradient(images, dim=(2, 3), spacing=(2 / height, 2 / width))
+            self._gradients[shape] = torch.cat([images, along_x, along_y], 1)
+        return self._gradients[shape]
+
+
+class RenderedLevel:
+    """Calls the mechanism itself, so it suits any mechanism and any parameter."""
+
+    def __init__(
+        self,
+        mechanism: Mechanism,
+        space: Space,
+        sources: Pyramid,
+        targets: Pyramid,
+        side: float,
+        free_tone: bool,
+        detail: float = 0.6,
+    ) -> None:
+        """`detail` below 1 drops the finest detail, where one resampler differs from another."""
+        self._mechanism, self._space, self.free_tone = mechanism, space, free_tone
+        self._factor = min(1, side / mean_side(targets.frame))
+        self._shape = scaled_shape(targets.frame, self._factor)
+        self._sources = sources.at(self._factor)
+        self.shape = torch.Size([self._sources.shape[1], *scaled_shape(self._shape, detail)])
+        self._targets = self._soften(targets.at(self._factor))
+
+    def _soften(self, images: Tensor) -> Tensor:
+        return resize(images, (self.shape[1], self.shape[2])).flatten(1)
+
+    def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction:
+        units, nudge = nudged(unit)
+        params = self._space.from_unit(units if linearise else units[:, :1])
+        params = self._space.rescale(params, self._factor)
+        sources = self._sources[rows]
+        rendered = [self._mechanism.render(sources, p, self._shape) for p in params.unbind(1)]
+        values = torch.stack([self._soften(images) for images in rendered], 1)
+        covered = self._soften(self._mechanism.coverage(sources[:, :1], params[:, 0], self._shape))
+        weight = (4 * covered - 3).clamp(0, 1).repeat(1, sources.shape[1])
+        jacobian = (values[:, 1:] - values[:, :1]) / nudge if linearise else None
+        return Prediction(values[:, 0], self._targets[rows], weight, jacobian)

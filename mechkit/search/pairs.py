@@ -1,0 +1,80 @@
+"""Prepare pairs of images for a search."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mechkit.imaging import Pyramid, mean_side, resize, scaled_shape, shape_of, with_channels
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.parameters import DECLARED_SIDE
+from mechkit.search.grid import sobol
+from mechkit.search.levels import GreyPairs
+from mechkit.search.paper import Paper
+
+_FINEST = 1024
+
+
+def same_channels(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as grey, if either is."""
+    channels = min(sources.shape[1], targets.shape[1])
+    return with_channels(sources, channels), with_channels(targets, channels)
+
+
+def _to_grey(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Project both onto the colour axis that varies most, so that hue alone is visible too."""
+    if sources.shape[1] == 1:
+        return sources, targets
+    samples = []
+    for images in (sources, targets):
+        stride = max(1, min(shape_of(images)) // 64)
+        pixels = images[..., ::stride, ::stride].flatten(2)
+        samples.append(pixels - pixels.mean(2, keepdim=True))
+    colours = torch.cat(samples, 2)
+    axis = torch.linalg.eigh(colours @ colours.mT).eigenvectors[:, None, :, -1]
+    axis = axis * torch.where(axis.sum(2, keepdim=True) < 0, -1, 1)
+    first, second = ((axis @ i.flatten(2)).unflatten(2, shape_of(i)) for i in (sources, targets))
+    return first, second
+
+
+def _reduced(images: Tensor) -> Tensor:
+    shape = shape_of(images)
+    return resize(images, scaled_shape(shape, min(1, _FINEST / mean_side(shape))))
+
+
+def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
+    stride = max(1, min(shape_of(images)) // 256)
+    spread, mean = torch.std_mean(images[..., ::stride, ::stride], (2, 3), keepdim=True)
+    return (images if on_paper else images - mean) / spread.clamp(min=1e-5)
+
+
+def grey_pairs(sources: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, GreyPairs]]:
+    """Split a batch into the rows that are ink on paper and those that are whole scenes."""
+    frames = shape_of(sources), shape_of(targets)
+    both = _to_grey(_reduced(sources), _reduced(targets))
+    source_paper, target_paper = papers = [Paper.fit(images) for images in both]
+    is_on_paper = (
+        (source_paper.bare_border >= 0.97)
+        & (target_paper.bare_border >= 0.7)
+        & (source_paper.polarity == target_paper.polarity)
+    )
+    for on_paper in is_on_paper.unique().tolist():
+        rows = (is_on_paper == on_paper).nonzero()[:, 0]
+        source, target = (
+            Pyramid(
+                _unit_variance((paper.ink(images) if on_paper else images)[rows], on_paper), frame
+            )
+            for images, paper, frame in zip(both, papers, frames, strict=True)
+        )
+        yield rows, GreyPairs(source, target, on_paper)
+
+
+@functools.lru_cache(maxsize=64)
+@torch.no_grad()
+def alters_tone(mechanism: Mechanism) -> bool:
+    """Whether the mechanism changes flat grey. If so, a search must not explain that away."""
+    flat = torch.linspace(0.2, 0.8, 16).view(-1, 1, 1, 1).repeat(1, 3, DECLARED_SIDE, DECLARED_SIDE)
+    params = mechanism.space.from_unit(sobol(len(flat), len(mechanism.space)))
+    change = mechanism.apply(flat, params).amax((2, 3)) - flat[:, :, 0, 0]
+    return bool(change.abs().max() > 0.01)

@@ -1,0 +1,117 @@
+"""Analysis by synthesis: Gauss-Newton steps from a pose to the nearest best fit."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mechkit.imaging import TINY, correlation
+from mechkit.mechanisms.compose import Geometry
+from mechkit.mechanisms.parameters import Space
+from mechkit.search.grid import Grid
+from mechkit.search.levels import Level, Prediction, nudged
+
+_VALUES_AT_ONCE = 2**17  # on a CPU, larger pieces fall out of the cache
+_SETTLED = 0.01  # of a grid step
+
+
+def in_pieces(level: Level, job: Callable[..., Tensor], rows: Tensor, unit: Tensor) -> Tensor:
+    piece = max(1, _VALUES_AT_ONCE * (1 if rows.is_cpu else 64) // level.shape.numel())
+    return torch.cat(list(map(job, rows.split(piece), unit.split(piece))))
+
+
+def agreement(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
+    """How well each pose explains its target, and over what share of it: (M, 2)."""
+
+    def measure(rows: Tensor, unit: Tensor) -> Tensor:
+        values, target, weight, _ = level.predict(rows, unit)
+        if level.free_tone:
+            return torch.stack([correlation(values, target, weight), weight.mean(1)], 1)
+        error = (weight * (values - target).square()).sum(1)
+        spread = (weight * (target - target.mean(1, keepdim=True)).square()).sum(1)
+        return torch.stack([1 / (1 + error / (2 * spread + TINY)), weight.mean(1)], 1)
+
+    return in_pieces(level, measure, rows, unit)
+
+
+def _step(prediction: Prediction, free_tone: bool) -> Tensor:
+    values, target, weight, jacobian = prediction
+    assert jacobian is not None
+    columns = torch.cat([jacobian, values[:, None], target[:, None]], 1)
+    weight = weight[:, None]
+    if free_tone:
+        total = weight.sum(2, keepdim=True).clamp(min=TINY)
+        columns = columns - (columns @ weight.mT) / total
+    gram = (columns * weight) @ columns.mT
+    if free_tone:
+        # Solve for the gain too; the step is in units of the source's contrast.
+        normal, right = gram[:, :-1, :-1], gram[:, :-1, -1]
+        gain = ((gram[:, -1, -1:] + TINY) / (gram[:, -2, -2:-1] + TINY)).sqrt()
+    else:
+        normal, right = gram[:, :-2, :-2], gram[:, :-2, -1] - gram[:, :-2, -2]
+        gain = torch.ones_like(right[:, :1])
+    return (_solve(normal, right)[:, : jacobian.shape[1]] / gain).nan_to_num(0, 0, 0)
+
+
+def _solve(normal: Tensor, right: Tensor) -> Tensor:
+    """Damped a little, so that a parameter with no effect stays where it is."""
+    diagonal = normal.diagonal(dim1=1, dim2=2)
+    damping = 1e-4 * diagonal + 1e-7 * diagonal.amax(1, keepdim=True) + TINY
+    solution: Tensor = torch.linalg.solve_ex(normal + damping.diag_embed(), right).result
+    return solution
+
+
+def refine(
+    level: Level, grid: Grid, rows: Tensor, unit: Tensor, free: Tensor, iterations: int
+) -> Tensor:
+    """Improve poses (M, P) in the parameters marked `free` (P,)."""
+    reach = grid.step_sizes(unit.device)
+    low, high = _limits(grid.space, unit.device)
+
+    def step(rows: Tensor, unit: Tensor) -> Tensor:
+        prediction = level.predict(rows, unit, linearise=True)
+        assert prediction.jacobian is not None
+        prediction.jacobian.mul_(free[:, None])
+        return _step(prediction, level.free_tone)
+
+    unit = unit.clone()
+    moving = torch.arange(len(unit), device=unit.device)
+    for _ in range(iterations):
+        if not len(moving):
+            break
+        change = in_pieces(level, step, rows[moving], unit[moving])
+        length = (change / reach).abs().amax(1)
+        unit[moving] = (unit[moving] + change / length.clamp(min=1)[:, None]).clamp(low, high)
+        moving = moving[length > _SETTLED * min(1, 28 / level.shape.numel() ** 0.5)]
+    return unit
+
+
+def _limits(space: Space, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A pose may leave its range a little, so that it is reported as outside and not clipped.
+
+    It never passes an identity that ends the range: there, a blur of less than none, say,
+    is meaningless.
+    """
+    limits = [
+        (-1e3, 1e3)
+        if p.period
+        else (-0.25 * (p.low != p.identity), 1 + 0.25 * (p.high != p.identity))
+        for p in space
+    ]
+    low, high = torch.tensor(limits, device=device).unbind(1)
+    return low, high
+
+
+def match_matrices(
+    geometry: Geometry, space: Space, unit: Tensor, wanted: Tensor, free: Tensor, iterations: int
+) -> Tensor:
+    """Change the `free` (P,) parameters of poses (M, P) until they give the `wanted` matrices."""
+    for _ in range(iterations):
+        units, nudge = nudged(unit.double())
+        matrices = geometry.matrix(space.from_unit(units)).flatten(2)
+        jacobian = (matrices[:, 1:] - matrices[:, :1]) / nudge * free[:, None]
+        error = wanted.flatten(1) - matrices[:, 0]
+        normal = jacobian @ jacobian.mT + 1e-12 * torch.eye(len(space), device=unit.device)
+        change = torch.linalg.solve_ex(normal, jacobian @ error[..., None]).result[..., 0]
+        unit = unit + change.to(unit.dtype)
+    return unit

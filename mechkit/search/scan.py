@@ -1,0 +1,141 @@
+"""The global search of a matrix mechanism: every pose on a grid, against every shift."""
+
+import math
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit.imaging import TINY, mean_side, pixel_centres, shape_of
+from mechkit.mechanisms.compose import Geometry
+from mechkit.mechanisms.matrix import magnification
+from mechkit.search.grid import Grid, sobol
+from mechkit.search.levels import GreyPairs, inside, locate, to_grid
+from mechkit.search.refine import match_matrices
+
+_MAX_POSES = 2048
+_MIN_OVERLAP = 0.25
+_VALUES_AT_ONCE = 2**20
+
+
+def significance(correlation: Tensor, overlap: Tensor) -> Tensor:
+    """A rank for matches over different areas: a small patch correlates well by chance."""
+    return correlation.clamp(-0.999, 0.999).atanh() * overlap.clamp(min=0) ** 0.25
+
+
+@attrs.frozen
+class Scan:
+    """Everything about the search that depends only on the shapes of the images."""
+
+    geometry: Geometry
+    grid: Grid
+    side: float
+    """The mean side that the targets are reduced to."""
+    poses: Tensor
+    """(A, P)"""
+    is_shift: Tensor
+    """(P,)"""
+    reach: Tensor
+    """(2,): how far the shifts can move a pose along x and y."""
+
+    @classmethod
+    def plan(cls, geometry: Geometry, grid: Grid, pairs: GreyPairs) -> "Scan":
+        space, device = grid.space, pairs.targets.images.device
+        source, target = pairs.sources.frame, pairs.targets.frame
+        shifts = geometry.shifts(space)
+        turned = [p.name for p in geometry.split(space)[0] if p not in shifts]
+        # The ends of a long image move further for the same step.
+        poses = grid.poses(turned, _MAX_POSES, math.sqrt(max(target) / min(target)))
+        is_shift = torch.tensor([p in shifts for p in space])
+        corners = space.from_unit(sobol(64, len(space)).round())
+        moved = geometry.matrix(corners.where(is_shift, poses[:, None][:: len(poses) // 8 + 1]))
+        still = geometry.matrix(poses[:: len(poses) // 8 + 1])[:, None]
+        reach = (moved - still)[..., :2, 2].abs().amax((0, 1))
+        # Even at its smallest, the source should keep about ten pixels a side.
+        footprint = float(magnification(geometry.matrix(poses)).min()) * mean_side(source)
+        side = min(max(16, 10 * mean_side(target) / footprint), 48)
+        return cls(geometry, grid, side, poses.to(device), is_shift.to(device), reach.to(device))
+
+    def best(self, pairs: GreyPairs, count: int) -> Tensor:
+        """The best distinct poses (B, count, P) of each pair."""
+        frame = pairs.targets.frame
+        factor = min(1, self.side / mean_side(frame))
+        targets = pairs.targets.at(factor)
+        shape = shape_of(targets)
+        pitch = self.reach.new_tensor([frame[1] / shape[1], frame[0] / shape[0]])
+        across, down = (self.reach / pitch).round().int().tolist()
+        across, down = min(across, shape[1] - 1), min(down, shape[0] - 1)
+        window = 2 * down + 1, 2 * across + 1
+        shifts = pixel_centres(window, window, targets.device)[:2].T * pitch
+
+        def shifted(images: Tensor) -> Tensor:
+            padded = functional.pad(images[:, 0], (across, across, down, down))
+            return padded.unfold(1, shape[0], 1).unfold(2, shape[1], 1).flatten(3).flatten(1, 2).mT
+
+        matrices = self.geometry.matrix(self.poses)
+        points = pixel_centres(shape, frame, targets.device)
+        spots, _ = locate(to_grid(matrices, pairs.sources.frame), points)
+        groups = [(pairs.sources.at(f), rows) for f, rows in pairs.source_factors(factor, matrices)]
+        covered = torch.empty_like(spots[:, 0])
+        for sources, rows in groups:
+            covered[rows] = inside(spots[rows], shape_of(sources))
+        in_frame = shifted(torch.ones_like(targets[:1]))[0]
+
+        values = points.shape[1] * (len(matrices) + len(shifts)) + len(matrices) * len(shifts)
+        piece = max(1, _VALUES_AT_ONCE * (1 if targets.is_cpu else 64) // values)
+        tops = []
+        for start in range(0, len(targets), piece):
+            part = slice(start, start + piece)
+            views = targets.new_empty(len(targets[part]), *covered.shape)
+            for sources, rows in groups:  # the batch goes in as channels: it shares one grid
+                views[:, rows] = functional.grid_sample(
+                    sources[part].transpose(0, 1), spots[None, rows].mT, align_corners=False
+                )[0]
+            if pairs.on_paper:
+                scores = _cosines(views, targets[part], shifted(targets[part]))
+            else:
+                scores = _masked_correlations(views, covered, shifted(targets[part]), in_frame)
+            tops.append(scores.flatten(1).topk(min(12 * count, scores[0].numel())))
+
+        scores, index = (torch.cat(column) for column in zip(*tops, strict=True))
+        params = self._with_shifts(matrices, index // len(shifts), shifts[index % len(shifts)])
+        chosen = self.grid.distinct_best(params, scores, count, apart=1.4)
+        return params.take_along_dim(chosen[..., None], 1)
+
+    def _with_shifts(self, matrices: Tensor, pose: Tensor, shift: Tensor) -> Tensor:
+        """Parameters for each pose, moved by a shift. They are linear in it."""
+        space = self.grid.space
+        unit = space.to_unit(self.poses)
+        rates = []
+        for axis in (0, 1):
+            wanted = matrices.clone()
+            wanted[:, axis] += matrices[:, 2]
+            moved = match_matrices(self.geometry, space, unit, wanted, self.is_shift, 1)
+            rates.append(moved - unit)
+        return space.from_unit(
+            unit[pose] + (shift[..., None] * torch.stack(rates, 1)[pose]).sum(-2)
+        )
+
+
+def _cosines(views: Tensor, targets: Tensor, shifted: Tensor) -> Tensor:
+    """Views (B, A, N) of ink against shifted targets (B, N, S)."""
+    lengths = views.norm(dim=2, keepdim=True) * targets.flatten(1).norm(dim=1)[:, None, None]
+    return views @ shifted / (lengths + TINY)
+
+
+def _masked_correlations(
+    views: Tensor, covered: Tensor, shifted: Tensor, in_frame: Tensor
+) -> Tensor:
+    """The same for whole scenes, each pose and shift judged only where both images have pixels."""
+    overlap = covered @ in_frame
+    area = overlap.clamp(min=1)
+    masked = views * covered
+    view_sum, target_sum = masked @ in_frame, covered @ shifted
+    view_energy = (masked * views) @ in_frame - view_sum.square() / area
+    target_energy = covered @ shifted.square() - target_sum.square() / area
+    product = masked @ shifted - view_sum * target_sum / area
+    floor = 1e-3 * area  # the images have unit variance; a flat patch matches nothing
+    scores = product * ((view_energy + floor) * (target_energy + floor)).rsqrt()
+    enough = overlap >= _MIN_OVERLAP * covered.sum(1, keepdim=True).clamp(min=16)
+    return significance(scores, overlap / len(in_frame)).masked_fill(~enough, -1e3)

@@ -1,0 +1,1 @@
+"""One public call for each command."""

@@ -1,0 +1,109 @@
+"""How the matcher is trained, and the roles that it then fills."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import attrs
+import torch
+from attrs.validators import ge, instance_of, max_len, min_len
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit import (
+    Grid,
+    Learner,
+    Pairs,
+    PairSource,
+    Roles,
+    SearchEstimator,
+    Stage,
+    Task,
+    Transformation,
+    get_mechanism,
+    mixed_precision,
+)
+from mechkit_plugins.matcher.network import FrozenEncoder, MatcherNetwork
+from mechkit_plugins.matcher.views import Views, restyle
+
+_TEMPERATURE = 0.05
+
+
+def _integers(values: Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(int, values))
+
+
+@attrs.frozen
+class Matcher(Learner[MatcherNetwork]):
+    name = "matcher"
+
+    steps: int = attrs.field(default=1500, validator=[instance_of(int), ge(1)])
+    batch: int = attrs.field(default=128, validator=[instance_of(int), ge(4)])
+    learning_rate: float = attrs.field(default=8e-3, validator=ge(0.0))
+    widths: tuple[int, ...] = attrs.field(
+        default=(24, 32, 48, 16), converter=_integers, validator=[min_len(4), max_len(4)]
+    )
+
+    def build(self, task: Task) -> MatcherNetwork:
+        get_mechanism(task.transformation)
+        return MatcherNetwork(self.widths)
+
+    def stages(self, network: MatcherNetwork, task: Task, pairs: PairSource) -> Sequence[Stage]:
+        device = network.calibration.slope.device
+        views = Views.of(get_mechanism(task.transformation), task.size, device)
+
+        def contrast(generator: torch.Generator) -> Tensor:
+            """Each view must pick out its partner among other images and wrong poses."""
+            batch = pairs(self.batch, generator)
+            some = Pairs(*(column[: self.batch // 4] for column in batch))
+            images = [views.anchors(batch), views.guesses(batch, 0, 0.6, generator)]
+            if _can_be_wrong(views):
+                images.append(views.guesses(some, 2.5, 7, generator))
+            restyled = restyle(torch.cat(images), generator)
+            with mixed_precision(device):
+                features = network.encoder(restyled)
+            logits = features[: 2 * self.batch] @ features.T / _TEMPERATURE
+            partners = torch.arange(2 * self.batch, device=device).roll(self.batch)
+            return functional.cross_entropy(logits.fill_diagonal_(-1e4), partners)
+
+        def calibrate(generator: torch.Generator) -> Tensor:
+            """Tell a near-right guess from the most similar of a few other images."""
+            batch = pairs(self.batch, generator)
+            with torch.no_grad():
+                anchors = network.encoder(views.anchors(batch))
+                right = network.encoder(views.guesses(batch, 0, 0.3, generator))
+                wrong = right[(anchors @ right.T).fill_diagonal_(-1).argmax(1)]
+            same, other = network.calibration(anchors, right), network.calibration(anchors, wrong)
+            return (functional.softplus(-same) + functional.softplus(other)).mean()
+
+        adamw = functools.partial(torch.optim.AdamW, fused=True)
+        return [
+            Stage(
+                "embedding",
+                network.encoder,
+                contrast,
+                self.steps,
+                functools.partial(adamw, lr=self.learning_rate, weight_decay=0.05),
+            ),
+            Stage(
+                "identifier",
+                network.calibration,
+                calibrate,
+                min(self.steps, 60),
+                functools.partial(adamw, lr=0.2, weight_decay=0),
+            ),
+        ]
+
+    def roles(self, network: MatcherNetwork, task: Task, in_use: Transformation) -> Roles:
+        embed = FrozenEncoder(network.encoder, task.size)
+
+        @torch.no_grad()
+        def identify(reconstructions: Tensor, targets: Tensor) -> Tensor:
+            logits: Tensor = network.calibration(embed(reconstructions), embed(targets))
+            return logits.sigmoid()
+
+        return Roles(SearchEstimator(get_mechanism(in_use), embed, task.size), identify, embed)
+
+
+def _can_be_wrong(views: Views) -> bool:
+    """A range of under four steps, as for brightness, holds no pose that looks wrong."""
+    return max(Grid.of(views.mechanism).steps) >= 4

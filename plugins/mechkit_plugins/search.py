@@ -1,0 +1,180 @@
+"""The default verifier: embed the query under every pose, and compare with each class at once.
+
+A class is the subspace that its references' embeddings span, so a query may be explained by a
+blend of them, and the cost of a query hardly grows with their number.
+"""
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit import (
+    Embedding,
+    Evidence,
+    Gallery,
+    Grid,
+    MechkitError,
+    References,
+    SearchEstimator,
+    Tools,
+    Verifier,
+    hookimpl,
+    resize,
+    standardised,
+)
+
+_RANK = 48
+_RIDGE = 0.4
+_MAX_VIEWS = 160
+_MAX_POSES = 2048
+_SHORTLIST = 48
+_PROTOTYPES = 256
+_MAX_FEATURE_VALUES = 2**27
+_CONTENDERS = 3
+_REFINE_WITHIN = 1.3
+
+
+def _subspace(features: Tensor) -> Tensor:
+    """A basis (A, rank, D) for features (A, n, D), each axis shrunk by how little it is used."""
+    _, strengths, axes = torch.linalg.svd(features, full_matrices=False)
+    energy = strengths[:, :_RANK].square()
+    ridge = _RIDGE * (1 - 1 / features.shape[1]) * (features.shape[1] / 200) ** 0.5
+    basis: Tensor = axes[:, :_RANK] * (energy / (energy + ridge + 1e-6)).sqrt()[..., None]
+    return basis
+
+
+@attrs.frozen
+class _SearchGallery:
+    references: References
+    tools: Tools
+    embed: Embedding
+    poses: Tensor
+    """(A, P)"""
+    features: Tensor
+    """(1, N, D) if queries are undone, or (A, N, D) if the references are transformed."""
+    kept: Tensor
+    members: list[Tensor] = attrs.field(init=False)
+    bases: Tensor = attrs.field(init=False)
+    """(1 or A, K, rank, D)"""
+
+    @members.default
+    def _members(self) -> list[Tensor]:
+        classes = self.references.classes.where(self.kept, -1)
+        return [(classes == k).nonzero()[:, 0] for k in range(self.references.class_count)]
+
+    @bases.default
+    def _bases(self) -> Tensor:
+        bases = [_subspace(self.features[:, members]) for members in self.members]
+        rank = max(basis.shape[1] for basis in bases)
+        return torch.stack([functional.pad(b, (0, 0, 0, rank - b.shape[1])) for b in bases], 1)
+
+    def keeping(self, kept: Tensor) -> Gallery:
+        return attrs.evolve(self, kept=kept)
+
+    def verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
+        piece = 128 if queries.is_cpu else 2048
+        found = map(self._verify, queries.split(piece), hypotheses.split(piece))
+        return Evidence(*map(torch.cat, zip(*found, strict=True)))
+
+    def _verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
+        poses = self.poses.expand(len(queries), -1, -1)
+        if self.tools.mechanism.invertible:
+            if len(self.poses) > _MAX_VIEWS:
+                poses = self._shortlist(queries)
+            views = torch.stack([self._view(queries, pose) for pose in poses.unbind(1)], 1)
+            projections = torch.einsum("bad,krd->bakr", views, self.bases[0])
+        else:
+            views = self.embed(queries)[:, None]
+            projections = torch.einsum("bd,akrd->bakr", views[:, 0], self.bases)
+        score, pose = projections.square().sum(3).max(1)
+        evidence = Evidence(
+            self._nearest(views, pose), poses.take_along_dim(pose[..., None], 1), score * hypotheses
+        )
+        self._refine(queries, evidence)
+        return evidence._replace(score=evidence.score.clamp(0, 1))
+
+    def _view(self, queries: Tensor, params: Tensor) -> Tensor:
+        return self.embed(self.tools.mechanism.unapply(queries, params))
+
+    def _nearest(self, views: Tensor, pose: Tensor) -> Tensor:
+        """The reference (B, K) of each class that is most like the query at that class's pose."""
+        rows = torch.arange(len(views), device=views.device)
+        nearest = []
+        for members, own in zip(self.members, pose.unbind(1), strict=True):
+            if len(self.features) == 1:
+                likeness = (
+                    views[rows, own.clamp(max=views.shape[1] - 1)] @ self.features[0, members].T
+                )
+            else:
+                likeness = (self.features[:, members] @ views[:, 0].T)[own, :, rows]
+            nearest.append(members[likeness.argmax(1)])
+        return torch.stack(nearest, 1)
+
+    def _shortlist(self, queries: Tensor) -> Tensor:
+        """The poses (B, S, P) under which a thumbnail of each query looks most like a reference."""
+        mechanism, side = self.tools.mechanism, 10
+        images = self.references.images[self.kept]
+        prototypes = resize(images[:: len(images) // _PROTOTYPES + 1], (side, side))
+        prototypes = standardised(prototypes.flatten(1))
+        poses = mechanism.space.rescale(self.poses, side / queries.shape[-1])
+        best = []
+        for thumbnail in resize(queries, (side, side)):
+            undone = mechanism.unapply(thumbnail.expand(len(poses), -1, -1, -1), poses)
+            likeness = standardised(undone.flatten(1)) @ prototypes.T
+            best.append(likeness.amax(1).topk(_SHORTLIST).indices)
+        return self.poses[torch.stack(best)]
+
+    def _refine(self, queries: Tensor, evidence: Evidence) -> None:
+        """Fit the pose of each leading class to its reference, and score it there."""
+        mechanism = self.tools.mechanism
+        top = evidence.score.topk(min(_CONTENDERS, evidence.score.shape[1]))
+        misfit = 1 - top.values
+        rows, ranks = (
+            ((misfit <= _REFINE_WITHIN * misfit[:, :1] + 0.1) & (top.values > 0))
+            .nonzero()
+            .unbind(1)
+        )
+        if not len(rows):
+            return
+        chosen = rows, top.indices[rows, ranks]
+        sources = self.references.images[evidence.reference[chosen]]
+        starts = evidence.params[chosen][:, None]
+        params = SearchEstimator(mechanism)(sources, queries[rows], starts).params[:, 0]
+        if mechanism.invertible:
+            view = self._view(queries[rows], params)
+            projections = torch.einsum("md,krd->mkr", view, self.bases[0])
+            score = projections[torch.arange(len(rows)), chosen[1]].square().sum(1)
+        else:
+            rebuilt = self.embed(self.tools.renderer(sources, params))
+            score = (rebuilt * self.embed(queries[rows])).sum(1).clamp(min=0).square()
+        evidence.params[chosen] = params
+        evidence.score[chosen] = score.maximum(evidence.score[chosen])
+
+
+class Search(Verifier):
+    name = "search"
+
+    def prepare(self, references: References, tools: Tools) -> Gallery:
+        embed, mechanism, images = tools.embedding, tools.mechanism, references.images
+        if embed is None:
+            raise MechkitError("This model has no embedding to search. Use --verifier pairwise.")
+        grid = Grid.of(mechanism).fitted(images.shape[-2:], images.shape[-2:])
+        if mechanism.invertible:
+            poses = grid.poses(grid.space.names, _MAX_POSES).to(images.device)
+            features = embed(images)[None]
+        else:
+            affordable = _MAX_FEATURE_VALUES // (len(images) * embed(images[:1]).shape[1])
+            poses = grid.poses(grid.space.names, max(1, min(_MAX_VIEWS, affordable))).to(
+                images.device
+            )
+            features = torch.stack(
+                [embed(tools.renderer(images, pose.expand(len(images), -1))) for pose in poses]
+            )
+        kept = torch.ones_like(references.classes, dtype=torch.bool)
+        return _SearchGallery(references, tools, embed, poses, features, kept)
+
+
+@hookimpl
+def mechkit_verifiers() -> list[Verifier]:
+    return [Search()]
