@@ -34,6 +34,26 @@ def resize(images: Tensor, shape: Shape) -> Tensor:
     return functional.interpolate(images, shape, mode="bilinear", antialias=True)
 
 
+def reduced(images: Tensor, side: float) -> Tensor:
+    """The images at this mean side, if they are larger."""
+    shape = shape_of(images)
+    return resize(images, scaled_shape(shape, min(1, side / mean_side(shape))))
+
+
+def fill_frame(images: Tensor, shape: Shape) -> Tensor:
+    """The largest central part with the proportions of `shape`, resized to it."""
+    height, width = shape_of(images)
+    rows, columns = scaled_shape(shape, min(height / shape[0], width / shape[1]))
+    top, left = (height - rows) // 2, (width - columns) // 2
+    return resize(images[..., top : top + rows, left : left + columns], shape)
+
+
+def border_colour(images: Tensor) -> Tensor:
+    """The median colour (B, C, 1, 1) of the outermost pixels."""
+    edges = [images[..., 0, :], images[..., -1, :], images[..., 0], images[..., -1]]
+    return torch.cat(edges, -1).median(-1).values[..., None, None]
+
+
 def with_channels(images: Tensor, channels: int) -> Tensor:
     """Grey as colour or colour as grey."""
     if images.shape[1] == channels:
@@ -104,3 +124,25 @@ class Pyramid:
             finer = [level for level in self._levels if level[0] >= 2 * shape[0]]
             self._levels[shape] = resize(self._levels[min(finer)] if finer else self.images, shape)
         return self._levels[shape]
+
+
+class DetailPyramid(Pyramid):
+    """Each level without its shading, and with its contrast evened out: lighting hardly shows."""
+
+    def __init__(self, images: Tensor, frame: Shape) -> None:
+        super().__init__(images, frame)
+        self._details: dict[Shape, Tensor] = {}
+
+    def at(self, factor: float) -> Tensor:
+        images = super().at(factor)
+        if (shape := shape_of(images)) not in self._details:
+
+            def local_mean(values: Tensor) -> Tensor:
+                return resize(resize(values, scaled_shape(shape, 1 / 4)), shape)
+
+            detail = images - local_mean(images)
+            energy = local_mean(detail.square())
+            self._details[shape] = (
+                detail / (energy + 0.3 * energy.mean((2, 3), keepdim=True) + TINY).sqrt()
+            )
+        return self._details[shape]

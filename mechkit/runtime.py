@@ -10,7 +10,8 @@ from typing import TypeAlias, TypeVar
 
 import torch
 from rich.console import Console
-from rich.progress import track
+from rich.markup import escape
+from rich.progress import Progress
 
 from mechkit.errors import MechkitError
 
@@ -41,23 +42,38 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 def with_progress(
     items: Iterable[T], description: str, total: int, shown: bool, done: int = 0
-) -> Iterable[T]:
+) -> Iterator[T]:
     """`items`, with a bar on standard error if that is a terminal."""
     if not (shown and sys.stderr.isatty()):
-        return items
-    console = Console(stderr=True)
-    return track(items, description, total=total, completed=done, console=console, transient=True)
+        yield from items
+        return
+    # Left to itself, rich would send piped results to the bar's terminal.
+    with Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        yield from bar.track(items, total, done, description=escape(description))
 
 
-def check_output(path: PathLike, inputs: Iterable[Path] = ()) -> Path:
-    """Refuse, before any work is done, an output that cannot be written or is one of `inputs`."""
-    path = Path(path)
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise MechkitError(f"Cannot write {path}. Name a file in a folder that you may write to.")
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-        raise MechkitError(f"Writing {path} would overwrite an input. Choose another output.")
-    return path
+def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[Path]) -> None:
+    """Refuse, before any work is done, outputs that cannot be written or would replace an input."""
+    paths = [Path(path) for path in outputs if path is not None]
+    taken = {_identity(file) for file in inputs if file.exists()} if paths else set()
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise MechkitError("Two outputs have the same name. Give each its own.")
+    for path in paths:
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise MechkitError(
+                f"Cannot write {path}. Name a file in a folder that you may write to."
+            )
+        if path.exists() and _identity(path) in taken:
+            raise MechkitError(f"Writing {path} would overwrite an input. Choose another output.")
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    """The same for every name of one file, links included."""
+    status = file.stat()
+    return status.st_dev, status.st_ino
 
 
 @contextlib.contextmanager

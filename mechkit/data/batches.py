@@ -1,67 +1,77 @@
-"""Run a batched job over images of mixed sizes, in bounded memory and in order."""
+"""Run batched jobs over images of mixed sizes, in bounded memory and in order."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
+from mechkit.data.sets import ImageSet
 from mechkit.errors import UnreadableImageError
 
 T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 _Item: TypeAlias = tuple[Tensor, ...] | UnreadableImageError
 
 _WINDOW_ITEMS = 512
 _WINDOW_VALUES = 2**24
 
 
+def map_groups(keys: Iterable[Key], job: Callable[[Key, list[int]], Iterable[T]]) -> list[T]:
+    """Call `job` once for the positions of each distinct key, and put its results in order."""
+    groups: dict[Key, list[int]] = defaultdict(list)
+    for position, key in enumerate(keys):
+        groups[key].append(position)
+    results: dict[int, T] = {}
+    for key, positions in groups.items():
+        results.update(zip(positions, job(key, positions), strict=True))
+    return [results[position] for position in range(len(results))]
+
+
 def map_batches(
-    count: int,
-    read: Callable[[int], tuple[Tensor, ...]],
-    job: Callable[..., Sequence[T]],
+    sets: Sequence[ImageSet],
+    job: Callable[..., Iterable[T]],
     unreadable: Callable[[int, UnreadableImageError], T],
     device: torch.device,
 ) -> Iterator[T]:
-    """Yield one result for each index below `count`.
+    """Yield a result for each index of the last set. A set of one image is repeated.
 
-    `read(index)` gives an item's images. `job(indices, *batches)` gets items of equal shapes.
+    `job(indices, *batches)` gets a batch from each set, for indices whose shapes agree.
     """
-    for window in _windows(count, read):
-        results: dict[int, T] = {}
-        groups: dict[tuple[torch.Size, ...], dict[int, tuple[Tensor, ...]]] = defaultdict(dict)
-        while window:
-            index, item = window.popitem()
-            if isinstance(item, UnreadableImageError):
-                results[index] = unreadable(index, item)
-            else:
-                groups[tuple(image.shape for image in item)][index] = item
-            del item  # a large image must not outlive its batch
-        for group in groups.values():
-            indices = sorted(group)
-            columns = zip(*map(group.pop, indices), strict=True)
-            answers = job(indices, *(_stack(column).to(device) for column in columns))
-            results.update(zip(indices, answers, strict=True))
-        yield from (results[index] for index in sorted(results))
+    readers = [functools.lru_cache(maxsize=len(images) == 1)(images.read) for images in sets]
+    window: list[_Item] = []
+    values, count = 0, len(sets[-1])
+
+    def run(first: int, shapes: object, positions: list[int]) -> Iterable[T]:
+        items = {first + position: window[position] for position in positions}
+        if shapes is None:
+            return [
+                unreadable(i, e) for i, e in items.items() if isinstance(e, UnreadableImageError)
+            ]
+        columns = zip(*(item for item in items.values() if isinstance(item, tuple)), strict=True)
+        return job(list(items), *(_stack(column).to(device) for column in columns))
+
+    for index in range(count):
+        try:
+            window.append(
+                tuple(read(index % len(s)) for read, s in zip(readers, sets, strict=True))
+            )
+        except UnreadableImageError as error:
+            window.append(error.with_traceback(None))
+        values += sum(shape.numel() for shape in _shapes(window[-1]) or ())
+        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES or index == count - 1:
+            yield from map_groups(
+                map(_shapes, window), functools.partial(run, index + 1 - len(window))
+            )
+            window.clear()
+            values = 0
+
+
+def _shapes(item: _Item) -> tuple[torch.Size, ...] | None:
+    return tuple(image.shape for image in item) if isinstance(item, tuple) else None
 
 
 def _stack(images: Sequence[Tensor]) -> Tensor:
     return images[0][None] if len(images) == 1 else torch.stack(list(images))
-
-
-def _windows(count: int, read: Callable[[int], tuple[Tensor, ...]]) -> Iterator[dict[int, _Item]]:
-    window: dict[int, _Item] = {}
-    values = 0
-    for index in range(count):
-        try:
-            window[index] = read(index)
-            values += _size(window[index])
-        except UnreadableImageError as error:
-            window[index] = error
-        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES or index == count - 1:
-            yield window
-            window, values = {}, 0
-
-
-def _size(item: _Item) -> int:
-    return sum(image.numel() for image in item) if isinstance(item, tuple) else 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from mechkit.data.files import read_image
 from mechkit.data.pixels import Array, as_batch, to_image, white_level
 from mechkit.errors import MechkitError
-from mechkit.imaging import resize, with_channels
+from mechkit.imaging import fill_frame, with_channels
 
 
 class ImageSet(abc.ABC):
@@ -49,7 +49,7 @@ class ImageSet(abc.ABC):
 
     def stack(self, size: int) -> Tensor:
         """Every image's central square at `size` px, as one batch."""
-        squares = [resize(_central_square(self.read(i)), (size, size)) for i in range(len(self))]
+        squares = [fill_frame(self.read(i)[None], (size, size)) for i in range(len(self))]
         channels = max(square.shape[1] for square in squares)
         return torch.cat([with_channels(square, channels) for square in squares])
 
@@ -66,12 +66,6 @@ class ImageSet(abc.ABC):
         order = np.random.default_rng(0).permutation(len(self)).tolist()
         count = min(len(self) // 10, 1000)
         return self.select(order[count:]), self.select(order[:count]) if count else None
-
-
-def _central_square(image: Tensor) -> Tensor:
-    side = min(image.shape[1:])
-    top, left = ((length - side) // 2 for length in image.shape[1:])
-    return image[None, :, top : top + side, left : left + side]
 
 
 class ArrayImages(ImageSet):

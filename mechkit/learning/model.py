@@ -33,6 +33,8 @@ class Model:
     device: torch.device
     training: dict[str, Any] = attrs.Factory(dict)
     """The data and seed that it was trained with."""
+    files: tuple[Path, ...] = ()
+    """The file that it was read from, if any."""
 
     @classmethod
     def untrained(cls, task: Task, learner: Learner[Any], device: Device, seed: int = 0) -> "Model":
@@ -145,7 +147,7 @@ def _read_model(path: Path, device: Device) -> Model:
         model.network.load_state_dict(tensors)
     except RuntimeError:
         raise MechkitError(f"The network of {learner.name!r} has changed. {changed}") from None
-    return attrs.evolve(model, training=header["training"])
+    return attrs.evolve(model, training=header["training"], files=(path,))
 
 
 def load_model(model: Model | PathLike = "wide", device: Device = "auto") -> Model:

@@ -121,11 +121,6 @@ class Geometry:
     def pixel_matrix(self, params: Tensor, source: Shape, target: Shape) -> Tensor:
         return in_pixels(self.matrix(params), source, target)
 
-    def split(self, space: Space) -> tuple[list[Parameter], list[Parameter]]:
-        """The parameters that move pixels, and those that do not."""
-        moving = list(space.parameters[self.columns])
-        return moving, [p for p in space if p not in moving]
-
     def shifts(self, space: Space) -> list[Parameter]:
         """The free parameters that only translate, provided that they span the plane."""
         middle = torch.full((len(space) + 1, len(space)), 0.5)

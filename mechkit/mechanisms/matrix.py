@@ -40,12 +40,6 @@ def magnification(matrices: Tensor) -> Tensor:
     return area.abs().sqrt() / matrices[..., 2, 2].abs()
 
 
-def map_points(matrices: Tensor, points: Tensor) -> Tensor:
-    """Where matrices (..., 3, 3) take points (..., N, 2), given as x, y."""
-    mapped = points @ matrices[..., :2].mT + matrices[..., None, :, 2]
-    return mapped[..., :2] / mapped[..., 2:]
-
-
 def in_pixels(matrices: Tensor, source: Shape, target: Shape) -> Tensor:
     """Matrices about the images' centres, as matrices between their pixel indices."""
     one = matrices.new_ones(())
@@ -73,6 +67,11 @@ def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
         enlarge = stretch(shape_of(small), shape_of(images), matrices)
         warped[rows] = warp(small, matrices[rows] @ enlarge, shape)
     return warped
+
+
+def warp_reduced(images: Tensor, frame: Shape, matrices: Tensor, shape: Shape) -> Tensor:
+    """`warp_smoothly` for reduced copies of images, by matrices meant for their whole `frame`."""
+    return warp_smoothly(images, matrices @ stretch(shape_of(images), frame, matrices), shape)
 
 
 class MatrixMechanism(Mechanism):

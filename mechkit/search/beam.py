@@ -31,22 +31,38 @@ class Beam:
     def params(self) -> Tensor:
         return self.grid.space.wrap(self.grid.space.from_unit(self.unit))
 
+    def select(self, rows: Tensor) -> "Beam":
+        return Beam(self.grid, self.unit[rows], self.scores[rows])
+
+    def replacing(self, rows: Tensor, other: "Beam") -> "Beam":
+        return Beam(
+            self.grid,
+            self.unit.index_copy(0, rows, other.unit),
+            self.scores.index_copy(0, rows, other.scores),
+        )
+
     def contenders(self) -> Tensor:
         """Which poses (B, K) are worth more work: no repeats, and none far behind the best."""
         wanted = (self.unit != self.unit[:, :1]).any(2) & (self.scores >= 0.55 * self.scores[:, :1])
         wanted[:, 0] = True
         return wanted
 
-    def scored(self, level: Level, wanted: Tensor | None = None) -> "Beam":
-        """Scored at this level. Of two equal fits, the one inside the ranges wins."""
+    def scored(
+        self, level: Level, wanted: Tensor | None = None, rows: Tensor | None = None
+    ) -> "Beam":
+        """Scored at this level. Of two equal fits, the one inside the ranges wins.
+
+        `rows` says which of the level's pairs these are, if they are not all of them.
+        """
         wanted = torch.ones_like(self.scores, dtype=torch.bool) if wanted is None else wanted
         scores = torch.full_like(self.scores, -math.inf)
-        fit = agreement(level, wanted.nonzero()[:, 0], self.unit[wanted])
+        own = wanted.nonzero()[:, 0]
+        fit = agreement(level, own if rows is None else rows[own], self.unit[wanted])
         outside = ~self.grid.space.contains(self.params[wanted], RANGE_SLACK)
         scores[wanted] = significance(*fit.unbind(1)) * (1 - 0.1 * outside)
         return Beam(self.grid, self.unit, scores)
 
-    def refined(self, level: Level, free: Tensor, iterations: int, rivals: bool) -> "Beam":
+    def refined(self, level: Level, free: Tensor, iterations: int, rivals: bool = True) -> "Beam":
         """Refine and score the contenders or, without `rivals`, only refine the leader."""
         wanted = self.contenders()
         wanted[:, 1:] &= rivals

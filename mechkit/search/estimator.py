@@ -1,8 +1,5 @@
 """Estimation for any mechanism: a global search, then refinement from coarse to fine."""
 
-import math
-from collections.abc import Iterator
-
 import attrs
 import torch
 from torch import Tensor
@@ -12,14 +9,12 @@ from mechkit.interfaces import Candidates, Embedding
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry, geometry_of
 from mechkit.mechanisms.parameters import DECLARED_SIDE
+from mechkit.search.align import FINALISTS, STARTS, Aligner, sides
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
-from mechkit.search.levels import Level, RenderedLevel, WarpedLevel
+from mechkit.search.levels import Level, RenderedLevel
 from mechkit.search.pairs import alters_tone, grey_pairs, same_channels
-from mechkit.search.scan import Scan
 
-_STARTS = 8
-_FINALISTS = 3
 _MAX_BANK = 2048
 _FINEST_RENDERED = 128
 _EMBEDDING_WEIGHT = 0.5
@@ -48,7 +43,7 @@ class SearchEstimator:
         unsolved = list(grid.space.names)
         if self._geometry:
             beam = self._align(self._geometry, grid, sources, targets, beam)
-            unsolved = [p.name for p in self._geometry.split(grid.space)[1]]
+            unsolved = list(grid.still)
         if beam is None or unsolved:
             beam = self._fit(grid, Pyramid(sources), Pyramid(targets), beam, unsolved)
         return Candidates(beam.params, beam.scores)
@@ -57,24 +52,16 @@ class SearchEstimator:
         self, geometry: Geometry, grid: Grid, sources: Tensor, targets: Tensor, starts: Beam | None
     ) -> Beam:
         """Find the parameters that the matrix depends on."""
-        free = grid.free([p.name for p in geometry.split(grid.space)[0]], targets.device)
-        unit = targets.new_empty(len(targets), _FINALISTS, len(grid.space))
-        scores = targets.new_empty(len(targets), _FINALISTS)
+        free = grid.free(grid.moving, targets.device)
+        found = Beam.of(grid, targets.new_ones(len(targets), FINALISTS, len(grid.space)))
         for rows, pairs in grey_pairs(sources, targets):
+            aligner = Aligner(geometry, grid, pairs, free)
             if starts is None:
-                scan = Scan.plan(geometry, grid, pairs)
-                coarsest, beam = scan.side, Beam.of(grid, scan.best(pairs, _STARTS))
+                beam = self._reranked(aligner.search(), sources, targets, rows).best(FINALISTS)
             else:
-                coarsest, beam = DECLARED_SIDE, Beam(grid, starts.unit[rows], starts.scores[rows])
-            finest = mean_side(shape_of(pairs.targets.images))
-            for depth, side in enumerate(_sides(coarsest, finest)):
-                level = WarpedLevel(geometry, grid.space, pairs, side)
-                beam = beam.refined(level, free, 4 if depth == 0 else 6, rivals=side < 100)
-                if depth == 0:
-                    beam = self._reranked(beam.best(_STARTS), sources[rows], targets[rows])
-                beam = beam.best(_FINALISTS)
-            unit[rows], scores[rows] = beam.unit, beam.scores
-        return Beam(grid, unit, scores)
+                beam = aligner.descend(starts.select(rows), DECLARED_SIDE)
+            found = found.replacing(rows, aligner.polish(beam))
+        return found
 
     def _fit(
         self, grid: Grid, sources: Pyramid, targets: Pyramid, starts: Beam | None, names: list[str]
@@ -89,29 +76,34 @@ class SearchEstimator:
         bank = grid.poses(names, _MAX_BANK).to(device)
         if starts is None:
             beam = Beam.of(grid, bank.expand(len(targets.images), -1, -1))
-            beam = beam.scored(level(20)).best(_STARTS, apart=1.4)
+            beam = beam.scored(level(20)).best(STARTS, apart=1.4)
         elif self._geometry:
             mixed = bank.where(grid.free(names, device), starts.params[:, :, None])
-            beam = Beam.of(grid, mixed.flatten(1, 2)).scored(level(20)).best(_FINALISTS, apart=1.4)
+            beam = Beam.of(grid, mixed.flatten(1, 2)).scored(level(20)).best(FINALISTS, apart=1.4)
         else:
             beam = starts
         # A reduced image could only coarsen a matrix that was found at full size.
         free = grid.free(grid.space.names if full <= _FINEST_RENDERED else names, device)
-        for depth, side in enumerate(_sides(DECLARED_SIDE, min(full, _FINEST_RENDERED))):
+        for depth, side in enumerate(sides(DECLARED_SIDE, min(full, _FINEST_RENDERED))):
             beam = beam.refined(level(side), free, 8, rivals=depth < 2)
             if depth == 0 and starts is None:
-                beam = self._reranked(beam.best(_STARTS), sources.images, targets.images)
-            beam = beam.best(_FINALISTS)
+                beam = self._reranked(
+                    beam.best(STARTS),
+                    sources.images,
+                    targets.images,
+                    torch.arange(len(beam.unit), device=device),
+                )
+            beam = beam.best(FINALISTS)
         return beam
 
-    def _reranked(self, beam: Beam, sources: Tensor, targets: Tensor) -> Beam:
+    def _reranked(self, beam: Beam, sources: Tensor, targets: Tensor, rows: Tensor) -> Beam:
         """Where pixels leave a close contest, add how alike the embedding finds each rival."""
         close = beam.contenders() & (beam.scores >= 0.8 * beam.scores[:, :1])
         close &= close.sum(1, keepdim=True) > 1
         if self._embedding is None or not close.any():
             return beam
         factor = min(1, self._size / min(shape_of(targets)))
-        rows = close.nonzero()[:, 0]
+        rows = rows[close.nonzero()[:, 0]]
         sources, targets = (
             resize(images, scaled_shape(shape_of(images), factor))[rows]
             for images in (sources, targets)
@@ -124,11 +116,3 @@ class SearchEstimator:
         scores = beam.scores.clone()
         scores[close] += _EMBEDDING_WEIGHT * (first * second).sum(1).clamp(0, 0.999).atanh()
         return attrs.evolve(beam, scores=scores)
-
-
-def _sides(coarsest: float, finest: float) -> Iterator[float]:
-    """Sides from coarsest to finest, in equal ratios of at most 2.5."""
-    count = math.ceil(math.log(finest / coarsest, 2.5) - 0.01) if finest > coarsest else 0
-    for step in range(count):
-        yield coarsest * (finest / coarsest) ** (step / count)
-    yield finest

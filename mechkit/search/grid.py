@@ -1,6 +1,7 @@
 """How finely a mechanism's poses must be searched, measured from what it does to images."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection
 
@@ -36,6 +37,8 @@ class Grid:
 
     space: Space
     steps: tuple[float, ...]
+    still: frozenset[str]
+    """The parameters that move no pixel."""
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
@@ -51,11 +54,21 @@ class Grid:
         turns = [
             (look(unit + nudge) - start).norm(dim=1) for nudge in _NUDGE * torch.eye(len(space))
         ]
-        return Grid(space, tuple(float(turn.mean()) / _NUDGE / _STEP for turn in turns))
+        in_place = [part.in_place for part in mechanism.parts for _ in part.parameters]
+        # Smooth probes hardly feel a change of focus or tone, but fine features do.
+        steps = tuple(
+            float(turn.mean()) / _NUDGE / _STEP * (4 if still else 1)
+            for turn, still in zip(turns, in_place, strict=True)
+        )
+        return Grid(space, steps, frozenset(itertools.compress(space.names, in_place)))
 
     def fitted(self, source: Shape, target: Shape) -> "Grid":
         """The same grid, in the pixels of a pair of images."""
-        return Grid(self.space.fitted(source, target), self.steps)
+        return attrs.evolve(self, space=self.space.fitted(source, target))
+
+    @property
+    def moving(self) -> list[str]:
+        return [name for name in self.space.names if name not in self.still]
 
     def free(self, names: Collection[str], device: torch.device) -> Tensor:
         """Which parameters (P,) are among `names` and not fixed."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.imaging import (
+    DetailPyramid,
     Pyramid,
     Shape,
     mean_side,
@@ -22,6 +23,7 @@ from mechkit.imaging import (
     resize,
     scaled_shape,
     shape_of,
+    smooth,
 )
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry
@@ -39,6 +41,8 @@ class Prediction(NamedTuple):
     target: Tensor
     weight: Tensor
     jacobian: Tensor | None = None
+    nuisance: Tensor | None = None
+    """(M, N): a change of the values that a fit may make for free."""
 
 
 class Level(Protocol):
@@ -83,6 +87,13 @@ class GreyPairs:
     sources: Pyramid
     targets: Pyramid
     on_paper: bool
+
+    def detail(self, rows: Tensor) -> "GreyPairs":
+        """Some of the pairs, reduced to their local detail."""
+        sources, targets = (
+            DetailPyramid(p.images[rows], p.frame) for p in (self.sources, self.targets)
+        )
+        return GreyPairs(sources, targets, on_paper=False)
 
     def source_factors(self, factor: float, matrices: Tensor) -> Iterator[tuple[float, Tensor]]:
         """Group poses by how far to reduce the source, to be as sharp as the reduced target."""
@@ -173,5 +184,13 @@ class RenderedLevel:
         values = torch.stack([self._soften(images) for images in rendered], 1)
         covered = self._soften(self._mechanism.coverage(sources[:, :1], params[:, 0], self._shape))
         weight = (4 * covered - 3).clamp(0, 1).repeat(1, sources.shape[1])
-        jacobian = (values[:, 1:] - values[:, :1]) / nudge if linearise else None
-        return Prediction(values[:, 0], self._targets[rows], weight, jacobian)
+        prediction = Prediction(values[:, 0], self._targets[rows], weight)
+        if not linearise:
+            return prediction
+        jacobian = (values[:, 1:] - values[:, :1]) / nudge
+        if self.free_tone or self._mechanism.in_place:
+            return prediction._replace(jacobian=jacobian)
+        # A softer resampler than the target's would pass for a change of tone.
+        sharper = sources + 0.5 * (sources - smooth(sources, 0.6))
+        sharpness = self._soften(self._mechanism.render(sharper, params[:, 0], self._shape))
+        return prediction._replace(jacobian=jacobian, nuisance=sharpness - values[:, 0])

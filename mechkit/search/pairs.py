@@ -6,14 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mechkit.imaging import Pyramid, mean_side, resize, scaled_shape, shape_of, with_channels
+from mechkit.imaging import Pyramid, reduced, shape_of, with_channels
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE
+from mechkit.search.clutter import without_clutter
 from mechkit.search.grid import sobol
 from mechkit.search.levels import GreyPairs
 from mechkit.search.paper import Paper
-
-_FINEST = 1024
 
 
 def same_channels(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,21 +37,18 @@ def _to_grey(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def _reduced(images: Tensor) -> Tensor:
-    shape = shape_of(images)
-    return resize(images, scaled_shape(shape, min(1, _FINEST / mean_side(shape))))
-
-
 def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
     stride = max(1, min(shape_of(images)) // 256)
     spread, mean = torch.std_mean(images[..., ::stride, ::stride], (2, 3), keepdim=True)
     return (images if on_paper else images - mean) / spread.clamp(min=1e-5)
 
 
-def grey_pairs(sources: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, GreyPairs]]:
+def grey_pairs(
+    sources: Tensor, targets: Tensor, finest: int = 1024
+) -> Iterator[tuple[Tensor, GreyPairs]]:
     """Split a batch into the rows that are ink on paper and those that are whole scenes."""
     frames = shape_of(sources), shape_of(targets)
-    both = _to_grey(_reduced(sources), _reduced(targets))
+    both = _to_grey(reduced(sources, finest), reduced(targets, finest))
     source_paper, target_paper = papers = [Paper.fit(images) for images in both]
     is_on_paper = (
         (source_paper.bare_border >= 0.97)
@@ -61,11 +57,13 @@ def grey_pairs(sources: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, GreyP
     )
     for on_paper in is_on_paper.unique().tolist():
         rows = (is_on_paper == on_paper).nonzero()[:, 0]
+        chosen = [
+            without_clutter(paper.ink(images)[rows]) if on_paper else images[rows]
+            for images, paper in zip(both, papers, strict=True)
+        ]
         source, target = (
-            Pyramid(
-                _unit_variance((paper.ink(images) if on_paper else images)[rows], on_paper), frame
-            )
-            for images, paper, frame in zip(both, papers, frames, strict=True)
+            Pyramid(_unit_variance(images, on_paper), frame)
+            for images, frame in zip(chosen, frames, strict=True)
         )
         yield rows, GreyPairs(source, target, on_paper)
 

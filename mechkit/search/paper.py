@@ -4,7 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.imaging import TINY, Shape, mean_side, pixel_centres, resize, scaled_shape, shape_of
+from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of
 
 _THUMBNAIL = 40
 
@@ -13,6 +13,13 @@ def _basis(shape: Shape, device: torch.device) -> Tensor:
     """The terms (6, N) of a quadratic surface."""
     x, y, one = pixel_centres(shape, (2, 2), device)
     return torch.stack([one, x, y, x * x, x * y, y * y])
+
+
+def _border(shape: Shape, device: torch.device) -> Tensor:
+    """Which of the N pixels are outermost."""
+    is_border = torch.ones(shape, dtype=torch.bool, device=device)
+    is_border[1:-1, 1:-1] = False
+    return is_border.flatten()
 
 
 @attrs.frozen
@@ -25,42 +32,41 @@ class Paper:
     """(B,): 1 where the ink is lighter than the paper, and -1 where it is darker."""
     bare_border: Tensor
     """(B,): the share of the border that is free of ink."""
+    roughness: Tensor
+    """(B,): how far the border typically is from the paper, as a share of the ink's contrast."""
 
     @classmethod
     def fit(cls, images: Tensor) -> "Paper":
-        shape = shape_of(images)
-        small = resize(images, scaled_shape(shape, min(1, _THUMBNAIL / mean_side(shape))))
-        is_border = torch.ones(shape_of(small), dtype=torch.bool, device=images.device)
-        is_border[1:-1, 1:-1] = False
-        is_border, pixels = is_border.flatten(), small.flatten(2)
-        basis = _basis(shape_of(small), images.device)
+        small = reduced(images, _THUMBNAIL)
+        basis, is_border = (make(shape_of(small), images.device) for make in (_basis, _border))
         products = (basis[:, None] * basis).flatten(0, 1).T
         prior = torch.diag(basis.new_tensor([1e-4, 0.01, 0.01, 0.1, 0.1, 0.1]))
 
         # Start flat, trust the border, then also every pixel that agrees with the fit so far.
-        level = pixels[..., is_border].median(-1, keepdim=True).values
-        pixels = pixels - level
-        residual = pixels
+        level = small.flatten(2)[..., is_border].median(-1, keepdim=True).values
+        pixels = residual = small.flatten(2) - level
         for trusted in (is_border, is_border, True, True):
             gap = residual.abs().amax(1)
             grain = gap[:, is_border].median(-1, keepdim=True).values
             weight = ((gap <= 4 * grain + 1e-3) & trusted).to(pixels.dtype)
             normal = (weight @ products).view(-1, 6, 6) + prior
-            coefficients = torch.linalg.solve_ex(normal, basis @ (pixels * weight[:, None]).mT)[
-                0
-            ].mT
+            moments = (pixels * weight[:, None]) @ basis.T
+            coefficients = torch.linalg.solve_ex(normal, moments.mT).result.mT
             residual = pixels - coefficients @ basis
-
         coefficients[..., :1] += level
+
         gap = residual.abs().amax(1)
-        bare = gap[:, is_border] <= 0.25 * gap.amax(1, keepdim=True)
+        edge, contrast = gap[:, is_border], gap.amax(1).clamp(min=TINY)
         # Grain does not count as ink, but a border as rough as the middle is not paper.
-        bare &= (
-            gap[:, is_border].mean(1, keepdim=True)
-            <= 0.6 * gap.square().mean(1, keepdim=True).sqrt()
-        )
+        is_calm = edge.mean(1) <= 0.6 * gap.square().mean(1).sqrt()
+        bare_border = (edge <= 0.25 * contrast[:, None]).float().mean(1) * is_calm
         polarity = torch.where(residual.mean(1).pow(3).sum(1) < 0, -1.0, 1.0)
-        return cls(coefficients, polarity, bare.float().mean(1))
+        return cls(coefficients, polarity, bare_border, edge.median(1).values / contrast)
+
+    @property
+    def is_plain(self) -> Tensor:
+        """Which images have paper at all: a clean one, or a grainy one that no ink reaches."""
+        return (self.roughness < 0.01) | (self.bare_border >= 0.97)
 
     def surface(self, shape: Shape) -> Tensor:
         """The background (B, C, H, W)."""
@@ -69,7 +75,18 @@ class Paper:
     def ink(self, images: Tensor) -> Tensor:
         """The images as light on zero, with the shading of a lit sheet divided out. Signed."""
         surface = self.surface(shape_of(images))
-        polarity = self.polarity.view(-1, 1, 1, 1)
         shade = surface.mean(1, keepdim=True)
         shade = (shade / shade.mean((2, 3), keepdim=True).clamp(min=TINY)).clamp(0.25, 4)
-        return (images - surface) * torch.where(polarity < 0, -1 / shade, 1.0)
+        return (images - surface) * torch.where(
+            self.polarity.view(-1, 1, 1, 1) < 0, -1 / shade, 1.0
+        )
+
+    def strokes(self, images: Tensor) -> Tensor:
+        """The strength of the ink, with the paper's grain set to zero."""
+        ink = self.ink(images).abs()
+        is_border = _border(shape_of(images), images.device)
+        edge = ink.amax(1).flatten(1)[:, is_border]
+        grain = edge.kthvalue(edge.shape[1] // 2, 1).values.view(-1, 1, 1, 1)
+        return (ink - torch.minimum(3.5 * grain, 0.3 * ink.amax((1, 2, 3), keepdim=True))).clamp(
+            min=0
+        )

@@ -24,7 +24,7 @@ def agreement(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
     """How well each pose explains its target, and over what share of it: (M, 2)."""
 
     def measure(rows: Tensor, unit: Tensor) -> Tensor:
-        values, target, weight, _ = level.predict(rows, unit)
+        values, target, weight, *_ = level.predict(rows, unit)
         if level.free_tone:
             return torch.stack([correlation(values, target, weight), weight.mean(1)], 1)
         error = (weight * (values - target).square()).sum(1)
@@ -35,9 +35,10 @@ def agreement(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
 
 
 def _step(prediction: Prediction, free_tone: bool) -> Tensor:
-    values, target, weight, jacobian = prediction
+    values, target, weight, jacobian, nuisance = prediction
     assert jacobian is not None
-    columns = torch.cat([jacobian, values[:, None], target[:, None]], 1)
+    rest = [column[:, None] for column in (nuisance, values, target) if column is not None]
+    columns = torch.cat([jacobian, *rest], 1)
     weight = weight[:, None]
     if free_tone:
         total = weight.sum(2, keepdim=True).clamp(min=TINY)
@@ -103,15 +104,13 @@ def _limits(space: Space, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def match_matrices(
-    geometry: Geometry, space: Space, unit: Tensor, wanted: Tensor, free: Tensor, iterations: int
+    geometry: Geometry, space: Space, unit: Tensor, wanted: Tensor, free: Tensor
 ) -> Tensor:
-    """Change the `free` (P,) parameters of poses (M, P) until they give the `wanted` matrices."""
-    for _ in range(iterations):
-        units, nudge = nudged(unit.double())
-        matrices = geometry.matrix(space.from_unit(units)).flatten(2)
-        jacobian = (matrices[:, 1:] - matrices[:, :1]) / nudge * free[:, None]
-        error = wanted.flatten(1) - matrices[:, 0]
-        normal = jacobian @ jacobian.mT + 1e-12 * torch.eye(len(space), device=unit.device)
-        change = torch.linalg.solve_ex(normal, jacobian @ error[..., None]).result[..., 0]
-        unit = unit + change.to(unit.dtype)
-    return unit
+    """Poses (M, P) changed to give the `wanted` matrices, which are linear in the `free` (P,)."""
+    units, nudge = nudged(unit.double())
+    matrices = geometry.matrix(space.from_unit(units)).flatten(2)
+    jacobian = (matrices[:, 1:] - matrices[:, :1]) / nudge * free[:, None]
+    error = wanted.flatten(1) - matrices[:, 0]
+    normal = jacobian @ jacobian.mT + 1e-9 * torch.eye(len(space), device=unit.device)
+    change: Tensor = torch.linalg.solve_ex(normal, jacobian @ error[..., None]).result[..., 0]
+    return unit + change.to(unit.dtype)

@@ -40,13 +40,13 @@ class Scan:
     """(2,): how far the shifts can move a pose along x and y."""
 
     @classmethod
-    def plan(cls, geometry: Geometry, grid: Grid, pairs: GreyPairs) -> "Scan":
+    def plan(cls, geometry: Geometry, grid: Grid, pairs: GreyPairs, fineness: float) -> "Scan":
         space, device = grid.space, pairs.targets.images.device
         source, target = pairs.sources.frame, pairs.targets.frame
         shifts = geometry.shifts(space)
-        turned = [p.name for p in geometry.split(space)[0] if p not in shifts]
+        turned = set(grid.moving) - {p.name for p in shifts}
         # The ends of a long image move further for the same step.
-        poses = grid.poses(turned, _MAX_POSES, math.sqrt(max(target) / min(target)))
+        poses = grid.poses(turned, _MAX_POSES, fineness * math.sqrt(max(target) / min(target)))
         is_shift = torch.tensor([p in shifts for p in space])
         corners = space.from_unit(sobol(64, len(space)).round())
         moved = geometry.matrix(corners.where(is_shift, poses[:, None][:: len(poses) // 8 + 1]))
@@ -54,7 +54,7 @@ class Scan:
         reach = (moved - still)[..., :2, 2].abs().amax((0, 1))
         # Even at its smallest, the source should keep about ten pixels a side.
         footprint = float(magnification(geometry.matrix(poses)).min()) * mean_side(source)
-        side = min(max(16, 10 * mean_side(target) / footprint), 48)
+        side = fineness * min(max(16, 10 * mean_side(target) / footprint), 48)
         return cls(geometry, grid, side, poses.to(device), is_shift.to(device), reach.to(device))
 
     def best(self, pairs: GreyPairs, count: int) -> Tensor:
@@ -111,7 +111,7 @@ class Scan:
         for axis in (0, 1):
             wanted = matrices.clone()
             wanted[:, axis] += matrices[:, 2]
-            moved = match_matrices(self.geometry, space, unit, wanted, self.is_shift, 1)
+            moved = match_matrices(self.geometry, space, unit, wanted, self.is_shift)
             rates.append(moved - unit)
         return space.from_unit(
             unit[pose] + (shift[..., None] * torch.stack(rates, 1)[pose]).sum(-2)

@@ -1,5 +1,7 @@
 """Measure a model on pairs whose parameters are known."""
 
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
@@ -43,6 +45,10 @@ class Evaluation:
     """The mean squared error of a learned renderer, given the true parameters."""
     truth: Tensor = attrs.field(repr=False)
     estimates: Tensor | None = attrs.field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The row that `--json` prints."""
+        return attrs.asdict(self, filter=lambda field, _: bool(field.repr))
 
 
 @torch.no_grad()

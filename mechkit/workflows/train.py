@@ -16,7 +16,7 @@ from mechkit.learning.loop import OnStep, run_stages
 from mechkit.learning.model import Model, configured
 from mechkit.mechanisms.base import Mechanism, Transformation
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
-from mechkit.runtime import Device, PathLike, check_output
+from mechkit.runtime import Device, PathLike, check_outputs
 from mechkit.workflows.evaluate import Evaluation, evaluate
 from mechkit.workflows.inputs import Images, open_images
 
@@ -69,7 +69,8 @@ def train(
     images = open_images(data)
     if not len(images):
         raise MechkitError(f"{images.name} holds no images. Give some, or use `noise`.")
-    path = None if out is None else check_output(out, images.files)
+    check_outputs([out], images.files)
+    path = None if out is None else Path(out)
     seen, unseen = images.hold_out()
     pairs = transformation.pair_source(seen, size)
     task = Task(transformation, size, pairs(1, torch.Generator()).source.shape[1])

@@ -82,7 +82,8 @@ class _SearchGallery:
         if self.tools.mechanism.invertible:
             if len(self.poses) > _MAX_VIEWS:
                 poses = self._shortlist(queries)
-            views = torch.stack([self._view(queries, pose) for pose in poses.unbind(1)], 1)
+            views = self._view(queries.repeat_interleave(poses.shape[1], 0), poses.flatten(0, 1))
+            views = views.unflatten(0, poses.shape[:2])
             projections = torch.einsum("bad,krd->bakr", views, self.bases[0])
         else:
             views = self.embed(queries)[:, None]
@@ -95,7 +96,9 @@ class _SearchGallery:
         return evidence._replace(score=evidence.score.clamp(0, 1))
 
     def _view(self, queries: Tensor, params: Tensor) -> Tensor:
-        return self.embed(self.tools.mechanism.unapply(queries, params))
+        piece = 512 if queries.is_cpu else len(queries)
+        undone = map(self.tools.mechanism.unapply, queries.split(piece), params.split(piece))
+        return torch.cat(list(map(self.embed, undone)))
 
     def _nearest(self, views: Tensor, pose: Tensor) -> Tensor:
         """The reference (B, K) of each class that is most like the query at that class's pose."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit import (
-    Grid,
     Learner,
     Pairs,
     PairSource,
@@ -36,7 +35,7 @@ def _integers(values: Iterable[int]) -> tuple[int, ...]:
 class Matcher(Learner[MatcherNetwork]):
     name = "matcher"
 
-    steps: int = attrs.field(default=1500, validator=[instance_of(int), ge(1)])
+    steps: int = attrs.field(default=1200, validator=[instance_of(int), ge(1)])
     batch: int = attrs.field(default=128, validator=[instance_of(int), ge(4)])
     learning_rate: float = attrs.field(default=8e-3, validator=ge(0.0))
     widths: tuple[int, ...] = attrs.field(
@@ -53,10 +52,10 @@ class Matcher(Learner[MatcherNetwork]):
 
         def contrast(generator: torch.Generator) -> Tensor:
             """Each view must pick out its partner among other images and wrong poses."""
-            batch = pairs(self.batch, generator)
+            batch = views.searched(pairs(self.batch, generator))
             some = Pairs(*(column[: self.batch // 4] for column in batch))
-            images = [views.anchors(batch), views.guesses(batch, 0, 0.6, generator)]
-            if _can_be_wrong(views):
+            images = [batch.target, views.guesses(batch, 0, 0.6, generator)]
+            if views.has_wrong_poses:
                 images.append(views.guesses(some, 2.5, 7, generator))
             restyled = restyle(torch.cat(images), generator)
             with mixed_precision(device):
@@ -67,9 +66,9 @@ class Matcher(Learner[MatcherNetwork]):
 
         def calibrate(generator: torch.Generator) -> Tensor:
             """Tell a near-right guess from the most similar of a few other images."""
-            batch = pairs(self.batch, generator)
+            batch = views.searched(pairs(self.batch, generator))
             with torch.no_grad():
-                anchors = network.encoder(views.anchors(batch))
+                anchors = network.encoder(batch.target)
                 right = network.encoder(views.guesses(batch, 0, 0.3, generator))
                 wrong = right[(anchors @ right.T).fill_diagonal_(-1).argmax(1)]
             same, other = network.calibration(anchors, right), network.calibration(anchors, wrong)
@@ -102,8 +101,3 @@ class Matcher(Learner[MatcherNetwork]):
             return logits.sigmoid()
 
         return Roles(SearchEstimator(get_mechanism(in_use), embed, task.size), identify, embed)
-
-
-def _can_be_wrong(views: Views) -> bool:
-    """A range of under four steps, as for brightness, holds no pose that looks wrong."""
-    return max(Grid.of(views.mechanism).steps) >= 4

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit import Grid, Mechanism, Pairs, smooth
+from mechkit import Grid, Mechanism, Pairs, Space, smooth, standardised
 
 
 def _uniform(generator: torch.Generator, low: float, high: float, *shape: int) -> Tensor:
@@ -26,7 +26,9 @@ def restyle(images: Tensor, generator: torch.Generator) -> Tensor:
     bend = functional.interpolate(knots, size, mode="bicubic", align_corners=True)
     grid = functional.affine_grid(slant, list(images.shape), align_corners=False)
     images = functional.grid_sample(images, grid + bend.permute(0, 2, 3, 1), align_corners=False)
-    images = images.lerp(smooth(images, 0.85 * size / 28), _uniform(generator, 0, 1, *each))
+    images = images.lerp(
+        smooth(images, 0.85 * size / 28), _uniform(generator, -0.3, 0.8, *each)
+    ).clamp(0, 1)
     # Bending the tone curve of a blurred image makes its strokes thicker or thinner.
     weight = _uniform(generator, -1, 1, *each).exp()
     images = images * weight / (1 + (weight - 1) * images)
@@ -39,29 +41,41 @@ class Views:
     """Pairs as a search would see them, at a pose that is a little or far off the right one."""
 
     mechanism: Mechanism
-    size: int
+    space: Space
     step: Tensor
     """(P,): one step of the search's grid, as a share of each range."""
+    has_wrong_poses: bool
+    """A range of under four steps, as for brightness, holds no pose that looks wrong."""
 
     @classmethod
     def of(cls, mechanism: Mechanism, size: int, device: torch.device) -> "Views":
-        return cls(mechanism, size, Grid.of(mechanism).step_sizes(device))
+        grid = Grid.of(mechanism).fitted((size, size), (size, size))
+        return cls(mechanism, grid.space, grid.step_sizes(device), max(grid.steps) >= 4)
 
-    def anchors(self, pairs: Pairs) -> Tensor:
-        """What a search compares its guesses with."""
-        return pairs.source if self.mechanism.invertible else pairs.target
+    def searched(self, pairs: Pairs) -> Pairs:
+        """The pairs as the search meets them: it compares guesses from `source` with `target`.
+
+        Where it can, it undoes the query and compares that with the reference as it is.
+        """
+        if not self.mechanism.invertible:
+            return pairs
+        undone = self.mechanism.unapply(pairs.target, pairs.params)
+        likeness = (standardised(undone.flatten(1)) * standardised(pairs.source.flatten(1))).sum(1)
+        # A view that has lost much of the image would teach the network to ignore parts.
+        undone = undone.where(likeness.view(-1, 1, 1, 1) > 0.85, pairs.source)
+        identity = self.space.identity(undone.device).expand_as(pairs.params)
+        return Pairs(undone, pairs.source, identity)
 
     def guesses(
         self, pairs: Pairs, least: float, most: float, generator: torch.Generator
     ) -> Tensor:
         """Guesses that are off by `least` to `most` grid steps along the worst parameter."""
-        space = self.mechanism.space.fitted((self.size, self.size), (self.size, self.size))
         direction = _uniform(generator, -1, 1, *pairs.params.shape)
         direction = direction / direction.abs().amax(1, keepdim=True).clamp(min=1e-6)
         miss = direction * _uniform(generator, least, most, len(direction), 1) * self.step
-        unit = space.to_unit(pairs.params)
+        unit = self.space.to_unit(pairs.params)
+        low, high = unit.clamp(max=0), unit.clamp(min=1)
         # Go the other way where the miss would leave the range.
-        unit = (unit + miss).where((unit + miss - 0.5).abs() <= 0.5, unit - miss).clamp(0, 1)
-        if self.mechanism.invertible:
-            return self.mechanism.unapply(pairs.target, space.from_unit(unit))
-        return self.mechanism.apply(pairs.source, space.from_unit(unit))
+        stays = (unit + miss >= low) & (unit + miss <= high)
+        unit = (unit + miss).where(stays, unit - miss).clamp(low, high)
+        return self.mechanism.apply(pairs.source, self.space.from_unit(unit))

@@ -1,0 +1,8 @@
+from mechkit import get_mechanism
+from mechkit.testing import parametrize_with_checks
+
+
+# Looking it up by name tests the entry point too.
+@parametrize_with_checks([get_mechanism("swirl")])
+def test_laws(subject, check):
+    check(subject)

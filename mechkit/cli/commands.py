@@ -1,0 +1,164 @@
+"""The commands. Each makes one public call and prints its result."""
+
+from typing import Any
+
+import attrs
+import click
+
+import mechkit
+from mechkit.cli import options, output
+from mechkit.errors import MechkitError
+
+
+class _UserError(click.ClickException):
+    exit_code = 2
+
+
+class _Main(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader has left
+        except (MechkitError, OSError) as error:
+            raise _UserError(output.printable(str(error))) from None
+
+
+@click.group(
+    cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
+@click.version_option(package_name="mechkit-vision", prog_name="mechkit")
+@click.option("--plugin", "files", metavar="FILE.py", multiple=True, help="Load one more plugin.")
+def main(files: tuple[str, ...]) -> None:
+    """Learn how images transform from noise alone, then align and recognise real ones.
+
+    Images are a file, a folder, an .npz, or a name such as noise, glyphs or mnist:test.
+    """
+    for file in files:
+        mechkit.register(file)
+
+
+@main.command()
+@click.argument("mechanism")
+@click.option("--data", metavar="DATA", default="noise", help="The images to make pairs of.")
+@click.option("--learner", metavar="NAME", default="matcher", help="See `mechkit plugins`.")
+@options.settings
+@click.option("--size", default=28, help="The side of the training images, in pixels.")
+@click.option("--steps", type=click.IntRange(1), help="Replace the learner's number of steps.")
+@click.option("--out", metavar="FILE", show_default="MECHANISM.safetensors", help="The model file.")
+@click.option(
+    "--resume", is_flag=True, help="Go on with an interrupted run that had these options."
+)
+@options.ranges
+@options.seed
+@options.device
+@options.as_json
+def train(mechanism: str, out: str | None, as_json: bool, **rest: Any) -> None:
+    """Learn MECHANISM, such as rotation or affine+brightness."""
+    try:
+        result = mechkit.train(
+            mechanism, out=out or f"{mechanism}.safetensors", progress=True, **rest
+        )
+    except KeyboardInterrupt:
+        click.echo("\nStopped. To go on, run the same command with --resume.", err=True)
+        raise SystemExit(130) from None
+    if as_json:
+        evaluations = [evaluation.to_dict() for evaluation in result.evaluations]
+        output.print_json(
+            {"model": str(result.path), "seconds": result.seconds, "evaluations": evaluations}
+        )
+    else:
+        click.echo(
+            output.printable(f"Wrote {result.path} in {result.seconds:.0f} s. On unseen images:")
+        )
+        output.print_evaluations(result.evaluations)
+
+
+@main.command()
+@click.argument("sources")
+@click.argument("targets")
+@options.model
+@click.option("--aligned", metavar="DIR", help="Write each target there, brought onto its source.")
+@options.ranges
+@options.unused_seed
+@options.device
+@options.as_json
+@options.csv
+def estimate(as_json: bool, **rest: Any) -> None:
+    """Measure how SOURCES became TARGETS: pair by pair, or one source to many."""
+    mechkit.estimate(progress=True, on_result=output.estimate_printer(as_json), **rest)
+
+
+@main.command()
+@click.argument("queries")
+@click.option("--references", metavar="DATA", help="Labelled images, such as a folder of classes.")
+@click.option("--per-class", default=200, help="Use at most this many references of each class.")
+@click.option(
+    "--classifier", metavar="MODULE:ATTRIBUTE", help="Your own model, from images to logits."
+)
+@options.model
+@click.option(
+    "--verifier", metavar="NAME", help="search or pairwise; by default, what suits the model."
+)
+@click.option("--identifier", metavar="MODEL", help="Match with this model's identifier.")
+@click.option("--top-k", type=int, help="Verify only the classifier's best N classes.")
+@click.option(
+    "--threshold", type=float, help="At this confidence, accept the classifier unverified."
+)
+@click.option("--recheck/--no-recheck", default=True, help="Let the classifier judge undone views.")
+@options.ranges
+@options.seed
+@options.device
+@options.as_json
+@options.csv
+def classify(as_json: bool, **rest: Any) -> None:
+    """Recognise transformed QUERIES from references, a classifier or both."""
+    mechkit.classify(progress=True, on_result=output.classification_printer(as_json), **rest)
+
+
+@main.command()
+@options.model
+@click.option("--data", metavar="DATA", required=True, help="The images to transform and test on.")
+@click.option("--pairs", default=1000, help="How many pairs to test.")
+@options.ranges
+@options.seed
+@options.device
+@options.as_json
+def evaluate(as_json: bool, **rest: Any) -> None:
+    """Measure a model's errors on DATA, transformed by known parameters."""
+    result = mechkit.evaluate(progress=True, **rest)
+    if as_json:
+        output.print_json(result.to_dict())
+    else:
+        output.print_evaluations([result])
+
+
+@main.command()
+@click.argument("mechanism")
+@click.argument("image")
+@options.values
+@click.option("--model", metavar="MODEL", help="Generate with this model, if it learned to.")
+@click.option("--out", metavar="FILE", required=True, help="The image to write.")
+@options.unused_seed
+@options.device
+@options.as_json
+def apply(as_json: bool, **rest: Any) -> None:
+    """Transform IMAGE by MECHANISM."""
+    result = mechkit.apply(**rest)
+    if as_json:
+        output.print_json({"out": str(result.path), "params": result.params})
+
+
+@main.command()
+@click.option("--strict", is_flag=True, help="Exit 1 if any plugin failed.")
+@options.as_json
+def plugins(strict: bool, as_json: bool) -> None:
+    """List the plugins that loaded and those that failed."""
+    found = mechkit.plugins()
+    if as_json:
+        for plugin in found:
+            output.print_json(attrs.asdict(plugin))
+    else:
+        output.print_plugins(found)
+    if strict and any(plugin.error for plugin in found):
+        raise SystemExit(1)

@@ -1,0 +1,90 @@
+"""The classifier's part in the engine: it proposes classes, then judges the undone views."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from mechkit.data.batches import map_groups
+from mechkit.errors import MechkitError
+from mechkit.imaging import Shape, fill_frame
+from mechkit.mechanisms.compose import geometry_of
+from mechkit.mechanisms.matrix import affine_matrix, invert, warp_reduced
+from mechkit.recognition.classifier import Classifier
+from mechkit.recognition.framing import Reading
+from mechkit.recognition.library import Library
+from mechkit.search.grid import Grid
+
+# Weights in log-odds, from a logistic fit on held-out training digits, rotated and upright.
+_UNDONE_WEIGHT = 2.5
+_UPRIGHT_WEIGHT = 0.45
+_UPRIGHT_BONUS = 0.4
+_COST_OF_A_STEP = 0.33
+
+
+class Proposer:
+    def __init__(self, classifier: Classifier, library: Library) -> None:
+        self._library = library
+        self._shape = classifier.size or library.frames[0]
+        named = classifier.classes or tuple(library.classes)
+        channels = classifier.channels or library.framer.channels
+        self._classifier = attrs.evolve(
+            classifier, size=self._shape, channels=channels, classes=named
+        )
+        if missing := [label for label in library.classes if label not in named]:
+            raise MechkitError(
+                f"The classifier has no class {missing[0]!r}. Name the references' classes as "
+                "it does."
+            )
+        self._outputs = [named.index(label) for label in library.classes]
+
+    def propose(self, readings: Sequence[Reading]) -> Tensor:
+        """Log-probabilities (B, K) of the references' classes, for the queries as they are."""
+        return self._ask(readings, lambda content, *_: fill_frame(content, self._shape))
+
+    def support(
+        self,
+        readings: Sequence[Reading],
+        classes: Tensor,
+        reference: Tensor,
+        params: Tensor,
+        proposed: Tensor,
+    ) -> Tensor:
+        """Log-odds (M,) for claims that `params`, between canvases, took a reference to a query.
+
+        Either the classifier agrees once that pose is undone, or it `proposed` the class for the
+        query as it is and the pose is near the identity.
+        """
+        library, mechanism = self._library, self._library.framer.mechanism
+        queries = torch.stack([reading.matrix for reading in readings])
+        params = library.framer.unframed(params, library.matrices[reference], queries)
+        frames = params.new_tensor([library.frames[n] for n in reference.tolist()])
+        sides = params.new_tensor([min(reading.frame) for reading in readings])
+        declared = mechanism.space.rescale(params, 28 / sides, frames.amin(1) / sides)
+        steps = Grid.of(mechanism).distance(declared, mechanism.space.identity(params.device))
+        upright = _UPRIGHT_WEIGHT * proposed + _UPRIGHT_BONUS - _COST_OF_A_STEP * steps
+        geometry = geometry_of(mechanism)
+        if not (geometry or mechanism.invertible):
+            return upright.logaddexp(torch.zeros_like(upright))
+
+        def undo(content: Tensor, frame: Shape, rows: list[int]) -> Tensor:
+            if geometry is None:
+                own = mechanism.space.rescale(params[rows], min(self._shape) / min(frame))
+                return mechanism.unapply(fill_frame(content, self._shape), own)
+            zoom = (params.new_tensor(self._shape) / frames[rows]).amax(1)
+            matrices = affine_matrix(xx=zoom, yy=zoom) @ invert(geometry.matrix(params[rows]))
+            return warp_reduced(content, frame, matrices, self._shape)
+
+        undone = self._ask(readings, undo).gather(1, classes[:, None])[:, 0]
+        return upright.logaddexp(_UNDONE_WEIGHT * undone)
+
+    def _ask(
+        self, readings: Sequence[Reading], view: Callable[[Tensor, Shape, list[int]], Tensor]
+    ) -> Tensor:
+        def views(frame: Shape, rows: list[int]) -> Tensor:
+            return view(torch.stack([readings[row].content for row in rows]), frame, rows)
+
+        images = torch.stack(map_groups((reading.frame for reading in readings), views))
+        logits = self._classifier(self._library.framer.like_references(images))
+        return logits.log_softmax(1)[:, self._outputs]

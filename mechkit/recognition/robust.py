@@ -1,0 +1,82 @@
+"""Make a classifier robust to a mechanism, with no references and no retraining."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mechkit.errors import MechkitError
+from mechkit.host import get_mechanism
+from mechkit.imaging import border_colour, fill_frame, shape_of
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.compose import geometry_of
+from mechkit.mechanisms.parameters import Ranges
+from mechkit.recognition.classifier import as_classifier
+from mechkit.search.grid import Grid
+
+_MAX_VIEWS = 48
+_SHARPNESS = 1.0
+
+
+class Robust(nn.Module):
+    """A classifier that pools its answers over undone views. It returns log-probabilities."""
+
+    def __init__(
+        self,
+        classifier: Callable[[Tensor], Any],
+        mechanism: str | Mechanism = "rotation",
+        ranges: Ranges | None = None,
+    ) -> None:
+        """`ranges` in pixels are for a 28 px image, and follow the size of the input."""
+        super().__init__()
+        self.mechanism = get_mechanism(mechanism).with_ranges(ranges or {})
+        if not self.mechanism.invertible:
+            raise MechkitError(
+                f"{self.mechanism.name!r} cannot be undone, so a classifier alone cannot be made "
+                "robust to it. Give references too, or add `unapply` to the mechanism."
+            )
+        self.classifier = as_classifier(classifier, torch.device("cpu"))
+        self.model = self.classifier.model  # a submodule, so `to` and `parameters` reach it
+        self._poses = _views(self.mechanism)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.classifier.size:
+            images = fill_frame(images, self.classifier.size)
+        space, shape = self.mechanism.space, shape_of(images)
+        poses = space.fitted(shape, shape).from_unit(self._poses).to(images)
+        fill = border_colour(images)
+        logits = []
+        for pose in poses:
+            params = pose.expand(len(images), -1)
+            view = self.mechanism.unapply(images, params)
+            if not self.mechanism.in_place:
+                view = view + fill * (1 - self._shown(images, params))
+            logits.append(self.classifier(view))
+        return pool(torch.stack(logits, 1))
+
+    def _shown(self, images: Tensor, params: Tensor) -> Tensor:
+        grey = self.mechanism.unapply(torch.full_like(images[:1], 0.25), params[:1])
+        return grey / grey.max().clamp(min=1e-6)
+
+
+def pool(logits: Tensor) -> Tensor:
+    """Log-probabilities (B, K) from the logits (B, V, K) of several views."""
+    return logits.log_softmax(2).logsumexp(1) - math.log(logits.shape[1])
+
+
+def _views(mechanism: Mechanism) -> Tensor:
+    """Poses (V, P) with each range mapped onto [0, 1].
+
+    Where there would be too many, shifts and zoom are left alone: classifiers bear those best.
+    """
+    grid = Grid.of(mechanism)
+    space, geometry = grid.space, geometry_of(mechanism)
+    searched = list(space.names)
+    if geometry and math.prod(grid.counts(searched)) > _MAX_VIEWS:
+        borne = [*geometry.shifts(space), *(p for p in space if p.unit == "zoom")]
+        searched = [p.name for p in space if p not in borne] or searched
+    unit = space.to_unit(grid.poses(searched, _MAX_VIEWS))
+    still = space.to_unit(space.identity(unit.device)).clamp(0, 1)
+    return unit.where(grid.free(searched, unit.device), still)

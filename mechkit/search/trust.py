@@ -1,0 +1,104 @@
+"""How far an estimate can be trusted, judged from the images, whichever estimator made it.
+
+The constants separate solved from unsolved and unrelated pairs of validation images.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mechkit.imaging import Pyramid, mean_side, shape_of, smooth
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.compose import geometry_of
+from mechkit.mechanisms.parameters import DECLARED_SIDE
+from mechkit.search.beam import RANGE_SLACK
+from mechkit.search.grid import Grid
+from mechkit.search.levels import Level, RenderedLevel, WarpedLevel
+from mechkit.search.pairs import alters_tone, grey_pairs, same_channels
+from mechkit.search.refine import in_pieces
+from mechkit.search.residual import Residual, residual
+
+_SIDE = 64
+_RESAMPLING = 0.003  # the error that a change of resampler alone can cause
+_STEPS_IN_A_PIXEL = 0.6  # of a 28 px image
+
+
+class Trust(NamedTuple):
+    """Each is (B,)."""
+
+    related: Tensor
+    """The probability that the target shows the source."""
+    unique: Tensor
+    """The probability that no other pose explains it as well."""
+    in_range: Tensor
+
+
+@torch.no_grad()
+def assess(mechanism: Mechanism, sources: Tensor, targets: Tensor, candidates: Tensor) -> Trust:
+    """Judge the first of each pair's candidate poses (B, K, P) against the images and the rest."""
+    grid = Grid.of(mechanism).fitted(shape_of(sources), shape_of(targets))
+    sources, targets = same_channels(sources, targets)
+    geometry = geometry_of(mechanism)
+    if geometry and not grid.still:
+        odds = targets.new_empty(len(targets), 2)
+        for rows, pairs in grey_pairs(sources, targets, 4 * _SIDE):
+            odds[rows] = _log_odds(
+                WarpedLevel(geometry, grid.space, pairs, _SIDE), grid, candidates[rows]
+            )
+    else:
+        pyramids = Pyramid(sources), Pyramid(targets)
+        level = RenderedLevel(
+            mechanism, grid.space, *pyramids, _SIDE, not alters_tone(mechanism), detail=1
+        )
+        odds = _log_odds(level, grid, candidates)
+    related, unique = odds.nan_to_num(-30).sigmoid().unbind(1)
+    return Trust(related, unique, grid.space.contains(candidates[:, 0], RANGE_SLACK))
+
+
+def _log_odds(level: Level, grid: Grid, candidates: Tensor) -> Tensor:
+    rows = torch.arange(len(candidates), device=candidates.device)
+    best = residual(level, rows, grid.space.to_unit(candidates[:, 0]))
+    # A simple shape fits another by chance; a scene full of detail does not.
+    allowed = (0.9 * (best.area + 1).log() - 7.2).clamp(-3.5, -0.8)
+    related = 4 * (allowed - (best.misfit + _RESAMPLING).log())
+    unique = 3 * (_lead(level, grid, candidates, best).clamp(min=1e-3).log() + 0.7)
+    return torch.stack([related, unique], 1)
+
+
+def _lead(level: Level, grid: Grid, candidates: Tensor, best: Residual) -> Tensor:
+    """How much worse the best rival is, in units of what chance could make up.
+
+    The rivals are the other candidates, and the winner moved where it is least constrained.
+    """
+    space, rows = grid.space, torch.arange(len(candidates), device=candidates.device)
+    pixel = _STEPS_IN_A_PIXEL * DECLARED_SIDE / mean_side((level.shape[1], level.shape[2]))
+    unit = space.to_unit(candidates)
+    moved = unit[:, 0] + 1.5 * pixel * _loosest_direction(level, grid, rows, unit[:, 0])
+    rivals = torch.cat([unit[:, 1:], moved[:, None]], 1)
+    is_rival = grid.distance(space.from_unit(rivals), candidates[:, :1]) > pixel
+    is_rival[:, :-1] &= space.contains(candidates[:, 1:], RANGE_SLACK)
+    errors = torch.full_like(rivals[..., 0], 10.0)
+    if is_rival.any():
+        errors[is_rival] = residual(level, is_rival.nonzero()[:, 0], rivals[is_rival]).error
+    chance = (best.error - best.noise).clamp(min=0) + 0.1 * best.noise + _RESAMPLING
+    return (errors.amin(1) - best.error) / chance
+
+
+def _loosest_direction(level: Level, grid: Grid, rows: Tensor, unit: Tensor) -> Tensor:
+    """The change (M, P) of one grid step that the prediction responds to least."""
+    # A parameter that moves nothing, like a gain, is no pose to be unsure of.
+    matters = grid.free(grid.moving, unit.device)
+    step = grid.step_sizes(unit.device) * matters
+
+    def weakest(rows: Tensor, unit: Tensor) -> Tensor:
+        _, _, weight, jacobian, _ = level.predict(rows, unit, linearise=True)
+        assert jacobian is not None
+        response = smooth((jacobian * weight[:, None]).unflatten(2, level.shape), 1.0)
+        response = response.flatten(2) * step[:, None]
+        gram = (response @ response.mT).nan_to_num()
+        gram = gram + (~matters * (1 + 2 * gram.amax((1, 2))[:, None])).diag_embed()
+        direction: Tensor = torch.linalg.eigh(gram).eigenvectors[..., 0]
+        return step * direction / direction.abs().amax(1, keepdim=True)
+
+    return in_pieces(level, weakest, rows, unit)

@@ -1,0 +1,58 @@
+"""What `estimate` and `classify` share: one result for each input, in order."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+from mechkit.imaging import shape_of
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
+from mechkit.reports.table import write_csv
+from mechkit.results import Result
+from mechkit.runtime import PathLike, with_progress
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Result)
+log = logging.getLogger("mechkit")
+
+
+def for_each_size(
+    mechanism: Mechanism, ranges: Ranges | None, prepare: Callable[[Mechanism], T]
+) -> Callable[[Tensor], T]:
+    """From a batch of targets to `prepare` of the mechanism, with `ranges` in their pixels.
+
+    Unless a range is in pixels, every size shares one call.
+    """
+    if not ranges:
+        once = functools.cache(lambda: prepare(mechanism))
+        return lambda _: once()
+    in_pixels = mechanism.space.declared(ranges, 1) != mechanism.space.declared(ranges, 2)
+
+    @functools.lru_cache(maxsize=8)
+    def at(side: int) -> T:
+        return prepare(mechanism.with_ranges(ranges, side))
+
+    return lambda targets: at(min(shape_of(targets)) if in_pixels else DECLARED_SIDE)
+
+
+def collect(
+    rows: Iterable[R],
+    count: int,
+    parameters: Sequence[str],
+    csv: PathLike | None,
+    progress: bool,
+    on_result: Callable[[R], object] | None,
+) -> list[R]:
+    results = []
+    for result in with_progress(rows, "Working", count, progress):
+        if result.error:
+            log.warning("%s", result.error)
+        if on_result:
+            on_result(result)
+        results.append(result)
+    if csv is not None:
+        write_csv(results, parameters, csv)
+    return results
