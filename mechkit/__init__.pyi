@@ -13,6 +13,7 @@ from .host import get_mechanism as get_mechanism
 from .host import plugins as plugins
 from .host import register as register
 from .imaging import resize as resize
+from .imaging import shape_of as shape_of
 from .imaging import smooth as smooth
 from .imaging import standardised as standardised
 from .imaging import with_channels as with_channels
@@ -31,6 +32,10 @@ from .interfaces import Stage as Stage
 from .interfaces import Task as Task
 from .interfaces import Tools as Tools
 from .interfaces import Verifier as Verifier
+from .learning.inference import FixedSizeEstimator as FixedSizeEstimator
+from .learning.inference import Frozen as Frozen
+from .learning.inference import as_trained as as_trained
+from .learning.inference import channels_last as channels_last
 from .learning.loop import run_stages as run_stages
 from .learning.model import Model as Model
 from .learning.model import load_model as load_model
@@ -39,6 +44,7 @@ from .mechanisms.base import Mechanism as Mechanism
 from .mechanisms.base import Pairs as Pairs
 from .mechanisms.base import PairSource as PairSource
 from .mechanisms.base import Transformation as Transformation
+from .mechanisms.compose import geometry_of as geometry_of
 from .mechanisms.matrix import MatrixMechanism as MatrixMechanism
 from .mechanisms.matrix import affine_matrix as affine_matrix
 from .mechanisms.parameters import Parameter as Parameter
@@ -52,6 +58,7 @@ from .runtime import mixed_precision as mixed_precision
 from .runtime import pick_device as pick_device
 from .search.estimator import SearchEstimator as SearchEstimator
 from .search.grid import Grid as Grid
+from .search.pairs import alters_tone as alters_tone
 from .workflows.apply import Applied as Applied
 from .workflows.apply import apply as apply
 from .workflows.classify import classify as classify

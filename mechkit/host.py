@@ -170,7 +170,7 @@ def get_transformation(name: str | Transformation) -> Transformation:
     if isinstance(name, Transformation):
         return name
     parts = [registry().find("mechanism", part.strip()) for part in name.split("+")]
-    return parts[0] if len(parts) == 1 else compose(*map(get_mechanism, parts))  # type: ignore[no-any-return]
+    return parts[0] if len(parts) == 1 else compose(*map(get_mechanism, parts))
 
 
 def get_mechanism(name: str | Transformation) -> Mechanism:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mechkit.data.sets import ImageSet
-from mechkit.mechanisms.base import Mechanism, PairSource, Transformation
+from mechkit.mechanisms.base import ImageSource, Mechanism, PairSource, Transformation
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -95,6 +95,8 @@ class Gallery(Protocol):
 
 class Verifier(abc.ABC):
     name: str
+    calibration_trials: int = 200
+    """How many references the engine may try as queries, to learn what a good match scores."""
 
     @abc.abstractmethod
     def prepare(self, references: References, tools: Tools) -> Gallery:
@@ -127,6 +129,9 @@ class Task:
     size: int
     channels: int
 
+    def pairs(self, images: ImageSource) -> PairSource:
+        return self.transformation.pair_source(images, self.size)
+
 
 @attrs.frozen
 class Learner(abc.ABC, Generic[Network]):
@@ -142,8 +147,8 @@ class Learner(abc.ABC, Generic[Network]):
         """An untrained network. Raises `MechkitError` for a task that it does not support."""
 
     @abc.abstractmethod
-    def stages(self, network: Network, task: Task, pairs: PairSource) -> Sequence[Stage]:
-        """How to train the network, in order."""
+    def stages(self, network: Network, task: Task, images: ImageSet) -> Sequence[Stage]:
+        """How to train the network, in order. `task.pairs(images)` draws the usual pairs."""
 
     @abc.abstractmethod
     def roles(self, network: Network, task: Task, in_use: Transformation) -> Roles:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from mechkit.data.pixels import Array, as_batch, check_size, to_image, white_level
@@ -29,7 +29,7 @@ def read_image(path: PathLike) -> Tensor:
     except Image.DecompressionBombError:
         raise UnreadableImageError(f"{name} is far over the size limit. Shrink it.") from None
     except Exception as error:  # a damaged file can make a decoder raise almost anything
-        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise UnreadableImageError(
             f"Cannot read {name}: {cause}. Save it again as PNG, JPEG, TIFF, WebP or BMP."
         ) from None

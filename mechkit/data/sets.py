@@ -23,6 +23,8 @@ class ImageSet(abc.ABC):
     labels: Sequence[str | None]
     files: Sequence[Path] = ()
     """The files behind the set, which no output may overwrite."""
+    is_texture: bool = False
+    """Whether a larger sample shows more of the same pattern, and not the same thing larger."""
 
     def __init__(self) -> None:
         self._stacks: dict[tuple[int, torch.device], Tensor] = {}
@@ -125,9 +127,14 @@ class FileImages(ImageSet):
 class ProceduralImages(ImageSet):
     """An endless supply made by `draw(count, size, generator)`. As a set, it is 1,000 draws."""
 
-    def __init__(self, name: str, draw: Callable[[int, int, torch.Generator], Tensor]) -> None:
+    def __init__(
+        self,
+        name: str,
+        draw: Callable[[int, int, torch.Generator], Tensor],
+        is_texture: bool = False,
+    ) -> None:
         super().__init__()
-        self.name, self._draw = name, draw
+        self.name, self._draw, self.is_texture = name, draw, is_texture
         self.names = [f"{name}#{index}" for index in range(1000)]
         self.labels = [None] * len(self)
 

@@ -44,7 +44,7 @@ class Transformation(abc.ABC):
     @property
     def space(self) -> Space:
         """The parameters as declared, for a 28 px image."""
-        return Space(self.parameters)
+        return Space(tuple(self.parameters))
 
     def with_ranges(self, ranges: Ranges, side: int = DECLARED_SIDE) -> Self:
         """A copy with other ranges, given in the pixels of an image with this shorter side."""
@@ -59,6 +59,10 @@ class Transformation(abc.ABC):
     @abc.abstractmethod
     def pair_source(self, images: ImageSource, size: int) -> PairSource:
         """Pairs of `size` px images."""
+
+    def channels_of(self, images: ImageSource, size: int) -> int:
+        """How many channels its pairs have."""
+        return images.sample(1, size, torch.Generator()).shape[1]
 
     def __repr__(self) -> str:
         return self.name

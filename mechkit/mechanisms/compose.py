@@ -79,7 +79,8 @@ class _Chain(_Composite):
     def __init__(self, parts: Sequence[Mechanism]) -> None:
         super().__init__(parts)
         self.steps: list[Mechanism] = []
-        for is_matrix, run in itertools.groupby(parts, lambda p: isinstance(p, MatrixMechanism)):
+        for is_matrix, group in itertools.groupby(parts, lambda p: isinstance(p, MatrixMechanism)):
+            run = list(group)
             self.steps += [compose(*run)] if is_matrix else run
         # The step that changes the frame, when source and target differ in shape.
         self._reframing = next((step for step in self.steps if not step.in_place), self.steps[0])

@@ -3,10 +3,10 @@
 import abc
 
 import torch
-from kornia.geometry.transform import warp_perspective
+from kornia.geometry.transform import remap
 from torch import Tensor
 
-from mechkit.imaging import Shape, reductions, resize, scaled_shape, shape_of
+from mechkit.imaging import Shape, pixel_centres, reductions, resize, scaled_shape, shape_of
 from mechkit.mechanisms.base import Mechanism
 
 
@@ -25,7 +25,7 @@ def affine_matrix(
     entries = (xx, xy, dx, yx, yy, dy, 0.0, 0.0, 1.0)
     like = next(entry for entry in entries if isinstance(entry, Tensor))
     filled = [e if isinstance(e, Tensor) else torch.full_like(like, e) for e in entries]
-    return torch.stack(filled, -1).unflatten(-1, (3, 3))
+    return torch.stack(filled, -1).view(*like.shape, 3, 3)
 
 
 def invert(matrices: Tensor) -> Tensor:
@@ -53,10 +53,28 @@ def stretch(source: Shape, target: Shape, like: Tensor) -> Tensor:
     return affine_matrix(like.new_full((), target[1] / source[1]), yy=target[0] / source[0])
 
 
+def to_grid(matrices: Tensor, source: Shape) -> Tensor:
+    """Matrices from target points to the source's, with its frame running from -1 to 1."""
+    x, y, depth = invert(matrices).unbind(-2)
+    return torch.stack([x * (2 / source[1]), y * (2 / source[0]), depth], -2)
+
+
+def locate(matrices: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Where matrices (M, 3, 3) take points (3, N), as (M, 2, N), and their depths (M, 1, N)."""
+    landed = (matrices.flatten(0, 1) @ points.to(matrices.dtype)).view(-1, 3, points.shape[1])
+    return landed[:, :2] / landed[:, 2:], landed[:, 2:]
+
+
 def warp(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
     """Bilinear warp by matrices about the centres; zero where no source pixel lands."""
-    pixels = in_pixels(matrices.to(images.dtype), shape_of(images), shape)
-    return warp_perspective(images, pixels, shape, padding_mode="zeros", align_corners=False)
+    # Building the grid here takes a third of the time of kornia's `warp_perspective`.
+    with torch.autocast(images.device.type, enabled=False):
+        to_source = to_grid(matrices.to(images.dtype), shape_of(images))
+        spots, _ = locate(to_source, pixel_centres(shape, shape, images.device))
+        x, y = spots.view(len(spots), 2, *shape).unbind(1)
+        return remap(
+            images, x, y, padding_mode="zeros", align_corners=False, normalized_coordinates=True
+        )
 
 
 def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:

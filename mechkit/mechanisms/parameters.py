@@ -50,11 +50,6 @@ class Parameter:
     def is_factor(self) -> bool:
         return self.unit in ("factor", "zoom")
 
-    @property
-    def wraps(self) -> bool:
-        """Whether the range covers a whole period, so that it has no ends."""
-        return self.period is not None and self.high - self.low >= self.period
-
 
 class _Columns(NamedTuple):
     low: Tensor
@@ -81,7 +76,7 @@ def _columns(parameters: tuple[Parameter, ...], device: torch.device) -> _Column
 class Space:
     """An ordered set of parameters. Methods take values shaped (..., P), in natural units."""
 
-    parameters: tuple[Parameter, ...] = attrs.field(converter=tuple)
+    parameters: tuple[Parameter, ...]
 
     def __len__(self) -> int:
         return len(self.parameters)
@@ -109,11 +104,7 @@ class Space:
         for name, (low, high) in ranges.items():
             index = self.index(name)
             parameters[index] = attrs.evolve(parameters[index], low=low, high=high)
-        return type(self)(parameters)
-
-    def holding(self, values: Mapping[str, float]) -> Self:
-        """The space with some parameters fixed."""
-        return self.with_ranges({name: (value, value) for name, value in values.items()})
+        return type(self)(tuple(parameters))
 
     def multipliers(self, length: Factor, zoom: Factor) -> list[Factor]:
         """What each value is multiplied by when the images grow, and the target by `zoom` more."""

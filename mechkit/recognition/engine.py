@@ -68,7 +68,9 @@ class Engine:
         self.library, self.tools, self._policy = library, tools, policy
         self._proposer = classifier and Proposer(classifier, library)
         self._gallery = verifier.prepare(library.references, tools)
-        self._rejection = Rejection.calibrate(self._gallery, library.references)
+        self._rejection = Rejection.calibrate(
+            self._gallery, library.references, verifier.calibration_trials
+        )
 
     def __call__(self, queries: Sequence[Sequence[Reading]]) -> Verdicts:
         """Decide each query by whichever of its readings fits best."""
@@ -77,7 +79,12 @@ class Engine:
         proposal = self._proposer.propose(readings) if self._proposer else None
         hypotheses, settled = self._hypotheses(proposal, canvases)
         evidence = self._verify(canvases, hypotheses)
-        logits = (-_EVIDENCE_WEIGHT * misfit(evidence.score)).masked_fill(~hypotheses, -math.inf)
+        # The last term only keeps the order of scores that are all next to nothing.
+        logits = (
+            -_EVIDENCE_WEIGHT * misfit(evidence.score)
+            + 0.01 * evidence.score.clamp(min=1e-30).log()
+        )
+        logits = logits.masked_fill(~hypotheses, -math.inf)
         if self._proposer and proposal is not None:
             if self._policy.recheck:
                 logits = _rechecked(self._proposer, logits, proposal, evidence, readings)

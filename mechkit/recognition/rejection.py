@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mechkit.interfaces import Gallery, References
 
-_TRIALS = 200
 _ENOUGH_HELD_OUT = 10
 _STEEPNESS = 10.0
 _CLEARLY_BETTER = 1.0
@@ -27,7 +26,7 @@ class Rejection:
     """The misfit at which a query is as likely as not to belong to its best class."""
 
     @classmethod
-    def calibrate(cls, gallery: Gallery, references: References) -> "Rejection":
+    def calibrate(cls, gallery: Gallery, references: References, trials: int) -> "Rejection":
         """Try references against the other classes and, held out, against their own.
 
         A query must fit better than most strangers do, unless true members fit as poorly.
@@ -38,9 +37,9 @@ class Rejection:
         is_own = classes[order, None] == torch.arange(class_count, device=classes.device)
         # Hold out up to a third of each class, and never all of it.
         rank, size = is_own.cumsum(0)[is_own], is_own.sum(0)[classes[order]]
-        spare = ((rank % 3 == 2) & (size > 1)).nonzero()[:_TRIALS, 0]
+        spare = ((rank % 3 == 2) & (size > 1)).nonzero()[:trials, 0]
         held_out = len(spare) >= _ENOUGH_HELD_OUT
-        tried = spare if held_out else torch.arange(min(_TRIALS, len(order)), device=order.device)
+        tried = spare if held_out else torch.arange(min(trials, len(order)), device=order.device)
         queries, is_own = images[order[tried]], is_own[tried]
         if held_out:
             gallery = gallery.keeping(

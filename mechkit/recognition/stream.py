@@ -1,7 +1,7 @@
 """Answer any number of queries of any sizes, in order and in bounded memory."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ def answers(
 
     def read(indices: list[int], images: Tensor) -> list[_Framed | Classification]:
         names, own = [queries.names[index] for index in indices], recogniser(images)
-        found: list[_Framed] | list[Classification]
+        found: Sequence[_Framed | Classification]
         if isinstance(own, Robust):
             found = pooled_answers(own(images), own.classifier.classes, names)
         else:

@@ -46,7 +46,7 @@ class Aligner:
         return WarpedLevel(self.geometry, self.grid.space, self.pairs, side)
 
     def search(self) -> Beam:
-        """The finalists of a global search. Scenes that fit poorly are searched again, on detail."""
+        """The finalists of a global search. Scenes that fit poorly get another, on detail."""
         beam = self._scan(STARTS)
         doubtful = (beam.scores[:, 0] < _CONVINCING).nonzero()[:, 0]
         if self.pairs.on_paper or not len(doubtful):

@@ -28,7 +28,7 @@ def _probes() -> Tensor:
     shape = DECLARED_SIDE, DECLARED_SIDE
     white = torch.randn(_PROBES, 3, *shape, generator=torch.Generator().manual_seed(0))
     radius = pixel_centres(shape, shape, white.device)[:2].norm(dim=0).view(shape)
-    return (8 * smooth(white, 2.0)).sigmoid() * ((11 - radius) / 3).sigmoid()
+    return torch.sigmoid(8 * smooth(white, 2.0)) * torch.sigmoid((11 - radius) / 3)
 
 
 @attrs.frozen

@@ -27,7 +27,7 @@ from mechkit.imaging import (
 )
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry
-from mechkit.mechanisms.matrix import invert, magnification
+from mechkit.mechanisms.matrix import locate, magnification, to_grid
 from mechkit.mechanisms.parameters import Space
 
 _NUDGE = 2e-3
@@ -61,17 +61,6 @@ def nudged(unit: Tensor) -> tuple[Tensor, Tensor]:
     """Poses (M, 1 + P, P), then each nudged towards mid-range, and those nudges (M, P, 1)."""
     nudge = torch.where(unit > 0.5, -_NUDGE, _NUDGE)
     return torch.cat([unit[:, None], unit[:, None] + nudge.diag_embed()], 1), nudge[..., None]
-
-
-def to_grid(matrices: Tensor, source: Shape) -> Tensor:
-    """Matrices from target points to `grid_sample` coordinates in the source."""
-    return invert(matrices) * matrices.new_tensor([2 / source[1], 2 / source[0], 1])[:, None]
-
-
-def locate(to_source: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """Where points (3, N) land, as (M, 2, N), and their depths (M, 1, N)."""
-    landed = (to_source.flatten(0, 1) @ points).unflatten(0, (-1, 3))
-    return landed[:, :2] / landed[:, 2:], landed[:, 2:]
 
 
 def inside(spots: Tensor, shape: Shape) -> Tensor:

@@ -70,7 +70,9 @@ class Paper:
 
     def surface(self, shape: Shape) -> Tensor:
         """The background (B, C, H, W)."""
-        return (self.coefficients @ _basis(shape, self.coefficients.device)).unflatten(2, shape)
+        return torch.unflatten(
+            self.coefficients @ _basis(shape, self.coefficients.device), 2, shape
+        )
 
     def ink(self, images: Tensor) -> Tensor:
         """The images as light on zero, with the shading of a lit sheet divided out. Signed."""

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import attrs
 from torch import Tensor, nn
 
+from mechkit.data.sets import ImageSet
 from mechkit.host import get_mechanism
 from mechkit.imaging import smooth, standardised
 from mechkit.interfaces import Learner, Roles, Stage, Task
-from mechkit.mechanisms.base import PairSource, Transformation
+from mechkit.mechanisms.base import Transformation
 from mechkit.search.estimator import SearchEstimator
 
 
@@ -29,7 +30,7 @@ class Pixels(Learner[nn.Module]):
     def build(self, task: Task) -> nn.Module:
         return nn.Module()
 
-    def stages(self, network: nn.Module, task: Task, pairs: PairSource) -> Sequence[Stage]:
+    def stages(self, network: nn.Module, task: Task, images: ImageSet) -> Sequence[Stage]:
         return ()
 
     def roles(self, network: nn.Module, task: Task, in_use: Transformation) -> Roles:

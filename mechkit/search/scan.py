@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from mechkit.imaging import TINY, mean_side, pixel_centres, shape_of
 from mechkit.mechanisms.compose import Geometry
-from mechkit.mechanisms.matrix import magnification
+from mechkit.mechanisms.matrix import locate, magnification, to_grid
 from mechkit.search.grid import Grid, sobol
-from mechkit.search.levels import GreyPairs, inside, locate, to_grid
+from mechkit.search.levels import GreyPairs, inside
 from mechkit.search.refine import match_matrices
 
 _MAX_POSES = 2048
@@ -121,7 +121,7 @@ class Scan:
 def _cosines(views: Tensor, targets: Tensor, shifted: Tensor) -> Tensor:
     """Views (B, A, N) of ink against shifted targets (B, N, S)."""
     lengths = views.norm(dim=2, keepdim=True) * targets.flatten(1).norm(dim=1)[:, None, None]
-    return views @ shifted / (lengths + TINY)
+    return torch.div(views @ shifted, lengths + TINY)
 
 
 def _masked_correlations(

@@ -37,7 +37,7 @@ def apply(
 ) -> Applied:
     """Transform one image. Parameters left out stay at their identity.
 
-    A `model` that learned to render, such as capsules, generates the image in the mechanism's place.
+    A `model` that learned to render, such as capsules, generates the image itself.
     """
     transformation, images = get_transformation(mechanism), open_images(image)
     if len(images) != 1:

@@ -88,9 +88,8 @@ def _measure(
     candidates = estimator(sources, targets).params
     related, unique, in_range = assess(mechanism, sources, targets, candidates)
     params, geometry = candidates[:, 0].cpu().double(), geometry_of(mechanism)
-    matrices = (
-        geometry and geometry.pixel_matrix(params, shape_of(sources), shape_of(targets)).numpy()
-    )
+    shapes = shape_of(sources), shape_of(targets)
+    matrices = geometry.pixel_matrix(params, *shapes).numpy() if geometry else None
     blank = is_blank(sources) | is_blank(targets)
     columns = torch.stack([blank, related, unique, in_range], 1).tolist()
     space = mechanism.space

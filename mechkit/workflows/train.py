@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 
 from mechkit.errors import MechkitError
 from mechkit.host import get_transformation
@@ -72,8 +71,8 @@ def train(
     check_outputs([out], images.files)
     path = None if out is None else Path(out)
     seen, unseen = images.hold_out()
-    pairs = transformation.pair_source(seen, size)
-    task = Task(transformation, size, pairs(1, torch.Generator()).source.shape[1])
+    channels = transformation.channels_of(seen, size)
+    task = Task(transformation, size, channels)
     model = attrs.evolve(
         Model.untrained(task, learner, device, seed),
         training={"data": Path(images.name).name, "seed": seed},
@@ -82,7 +81,7 @@ def train(
     checkpoint = None if path is None else Checkpoint(path, model.describe(), model.network)
     if checkpoint and resume:
         checkpoint.load()
-    stages = learner.stages(model.network, task, pairs)
+    stages = learner.stages(model.network, task, seen)
     run_stages(stages, model.device, seed, progress, checkpoint, on_step)
     if path and checkpoint:
         model.save(path)

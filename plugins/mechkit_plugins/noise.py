@@ -30,14 +30,15 @@ class _Painter:
     def axis(self, count: int) -> Tensor:
         return torch.linspace(-1, 1, count, device=self.generator.device)
 
-    def field(self, finest: float, coarsest: float, channels: int = 1) -> Tensor:
+    def field(self, finest: float, coarsest: float) -> Tensor:
         """Gaussian noise of unit variance, smoothed over a random length."""
         sigma = self.uniform(math.log(finest), math.log(coarsest)).exp()
         knots = min(self.size, math.ceil(28 / finest) + 1)
         distance = 14 * (self.axis(self.size)[:, None] - self.axis(knots))
         kernel = _bell(distance / sigma)
         kernel = kernel / kernel.norm(dim=-1, keepdim=True)
-        return kernel @ self.normal(channels, knots, knots) @ kernel.mT
+        smoothed: Tensor = kernel @ self.normal(1, knots, knots) @ kernel.mT
+        return smoothed
 
     def envelope(self, low: float, high: float) -> Tensor:
         radius = self.axis(self.size).hypot(self.axis(self.size)[:, None])
@@ -129,7 +130,7 @@ def _open_bernoulli(option: str) -> ImageSet:
     def draw(count: int, size: int, generator: torch.Generator) -> Tensor:
         return (_Painter(count, size, generator).uniform(0, 1, 1, size, size) < white).float()
 
-    return ProceduralImages(f"bernoulli:{white:g}", draw)
+    return ProceduralImages(f"bernoulli:{white:g}", draw, is_texture=True)
 
 
 @hookimpl

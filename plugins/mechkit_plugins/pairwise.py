@@ -32,7 +32,11 @@ class _PairwiseGallery:
                 params[query, reference], scores[query, reference] = match
             best = scores[:, None].where(members & self.kept, -1).max(2)
             found.append(
-                (best.indices, params.take_along_dim(best.indices[..., None], 1), best.values)
+                (
+                    best.indices,
+                    params.take_along_dim(best.indices[..., None], 1),
+                    best.values.clamp(min=0),
+                )
             )
         return Evidence(*map(torch.cat, zip(*found, strict=True)))
 
@@ -49,6 +53,7 @@ class Pairwise(Verifier):
     """Takes any estimator and identifier. With no estimator, it matches references as they are."""
 
     name = "pairwise"
+    calibration_trials = 30
 
     def prepare(self, references: References, tools: Tools) -> Gallery:
         kept = torch.ones_like(references.classes, dtype=torch.bool)

@@ -21,6 +21,7 @@ from mechkit import (
     Verifier,
     hookimpl,
     resize,
+    shape_of,
     standardised,
 )
 
@@ -162,7 +163,7 @@ class Search(Verifier):
         embed, mechanism, images = tools.embedding, tools.mechanism, references.images
         if embed is None:
             raise MechkitError("This model has no embedding to search. Use --verifier pairwise.")
-        grid = Grid.of(mechanism).fitted(images.shape[-2:], images.shape[-2:])
+        grid = Grid.of(mechanism).fitted(shape_of(images), shape_of(images))
         if mechanism.invertible:
             poses = grid.poses(grid.space.names, _MAX_POSES).to(images.device)
             features = embed(images)[None]

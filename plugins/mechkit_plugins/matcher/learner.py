@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit import (
+    Frozen,
+    ImageSet,
     Learner,
     Pairs,
-    PairSource,
     Roles,
     SearchEstimator,
     Stage,
@@ -20,8 +21,9 @@ from mechkit import (
     Transformation,
     get_mechanism,
     mixed_precision,
+    resize,
 )
-from mechkit_plugins.matcher.network import FrozenEncoder, MatcherNetwork
+from mechkit_plugins.matcher.network import MatcherNetwork
 from mechkit_plugins.matcher.views import Views, restyle
 
 _TEMPERATURE = 0.05
@@ -46,7 +48,8 @@ class Matcher(Learner[MatcherNetwork]):
         get_mechanism(task.transformation)
         return MatcherNetwork(self.widths)
 
-    def stages(self, network: MatcherNetwork, task: Task, pairs: PairSource) -> Sequence[Stage]:
+    def stages(self, network: MatcherNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
+        pairs = task.pairs(images)
         device = network.calibration.slope.device
         views = Views.of(get_mechanism(task.transformation), task.size, device)
 
@@ -54,10 +57,10 @@ class Matcher(Learner[MatcherNetwork]):
             """Each view must pick out its partner among other images and wrong poses."""
             batch = views.searched(pairs(self.batch, generator))
             some = Pairs(*(column[: self.batch // 4] for column in batch))
-            images = [batch.target, views.guesses(batch, 0, 0.6, generator)]
+            shown = [batch.target, views.guesses(batch, 0, 0.6, generator)]
             if views.has_wrong_poses:
-                images.append(views.guesses(some, 2.5, 7, generator))
-            restyled = restyle(torch.cat(images), generator)
+                shown.append(views.guesses(some, 2.5, 7, generator))
+            restyled = restyle(torch.cat(shown), generator)
             with mixed_precision(device):
                 features = network.encoder(restyled)
             logits = features[: 2 * self.batch] @ features.T / _TEMPERATURE
@@ -93,7 +96,10 @@ class Matcher(Learner[MatcherNetwork]):
         ]
 
     def roles(self, network: MatcherNetwork, task: Task, in_use: Transformation) -> Roles:
-        embed = FrozenEncoder(network.encoder, task.size)
+        encoder = Frozen(network.encoder, piece=128)
+
+        def embed(images: Tensor) -> Tensor:
+            return encoder(resize(images, (task.size, task.size)))
 
         @torch.no_grad()
         def identify(reconstructions: Tensor, targets: Tensor) -> Tensor:

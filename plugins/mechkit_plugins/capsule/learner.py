@@ -1,0 +1,112 @@
+"""How capsules are trained, and the roles that they then fill."""
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+import torch
+from attrs.validators import ge, instance_of, optional
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit import (
+    FixedSizeEstimator,
+    ImageSet,
+    Learner,
+    Mechanism,
+    Roles,
+    Stage,
+    Task,
+    Transformation,
+    as_trained,
+    resize,
+    shape_of,
+)
+from mechkit_plugins.capsule.actions import Action, Add, Gain, action_for
+from mechkit_plugins.capsule.estimator import PoseEstimator
+from mechkit_plugins.capsule.network import CapsuleNetwork, Capsules, Sizes, act
+
+_COUNT = [instance_of(int), ge(1)]
+
+
+def _paper_sizes(action: Action, task: Task) -> Sizes:
+    if not isinstance(task.transformation, Mechanism):
+        return Sizes(None, (32, 64), 128, spare=max(0, 9 - action.outputs))
+    if isinstance(action, Gain):
+        return Sizes(30, (10,), 20, spare=2)
+    return Sizes(30, (10,), 20) if isinstance(action, Add) else Sizes(25, (40,), 40)
+
+
+@attrs.frozen
+class Capsule(Learner[CapsuleNetwork]):
+    name = "capsule"
+
+    steps: int = attrs.field(default=10_000, validator=_COUNT)
+    batch: int = attrs.field(default=128, validator=_COUNT)
+    learning_rate: float | None = attrs.field(default=None, validator=optional(ge(0.0)))
+    capsules: int | None = attrs.field(default=None, validator=optional(_COUNT))
+    """By default, as many as the paper has for this kind of action."""
+    move_source: bool = attrs.field(default=True, validator=instance_of(bool))
+    """Whether a mechanism moves the source too, as far as the target and independently."""
+    agreement: float = attrs.field(default=0.003, validator=ge(0.0))
+    """The weight of a loss that the paper lacks: the target's poses should be the moved ones."""
+
+    def build(self, task: Task) -> CapsuleNetwork:
+        action = action_for(task)
+        sizes = _paper_sizes(action, task)
+        sizes = attrs.evolve(sizes, capsules=self.capsules or sizes.capsules)
+        return CapsuleNetwork(action, sizes, (task.channels, task.size, task.size))
+
+    def stages(self, network: CapsuleNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
+        pairs, mechanism, action = task.pairs(images), task.transformation, network.action
+        is_mechanism = isinstance(mechanism, Mechanism)
+        # Clipping cannot be undone, so a brightened source would not determine its target.
+        moves_source = self.move_source and not isinstance(action, Gain)
+
+        def loss(generator: torch.Generator) -> Tensor:
+            source, target, params = pairs(self.batch, generator)
+            matrices = action.matrix(params)
+            if isinstance(mechanism, Mechanism) and moves_source:
+                first = mechanism.sample(self.batch, generator, task.size)
+                source = mechanism.apply(source, first)
+                matrices = matrices @ torch.linalg.inv_ex(action.matrix(first)).inverse
+            capsules = network.recognise(source)
+            sums = network.generate(capsules, matrices)
+            if network.is_logistic:
+                error = functional.mse_loss(sums.sigmoid(), target)
+            else:  # past black or white, a sum that clips to the right value is right
+                error = functional.mse_loss(sums.where(sums.clamp(0, 1) != target, target), target)
+            if not (self.agreement and is_mechanism):
+                return error
+            return error + self.agreement * _disagreement(
+                capsules, network.recognise(target), matrices
+            )
+
+        rate = self.learning_rate or (1e-2 if network.is_logistic else 2e-3)
+        optimizer = functools.partial(torch.optim.Adam, lr=rate, betas=(0.9, 0.99), fused=True)
+        return [Stage("capsules", network, loss, self.steps, optimizer)]
+
+    def roles(self, network: CapsuleNetwork, task: Task, in_use: Transformation) -> Roles:
+        space = in_use.space.fitted((task.size, task.size), (task.size, task.size))
+        mechanism = in_use if isinstance(in_use, Mechanism) else None
+
+        @torch.no_grad()
+        def render(images: Tensor, params: Tensor) -> Tensor:
+            # An image file holds a stereo pair side by side.
+            views = 2 if task.channels == 2 and images.shape[1] != 2 else 1
+            if views == 2:
+                images = torch.cat(images.mean(1, keepdim=True).chunk(2, 3), 1)
+            side = min(shape_of(images))
+            generated = network(as_trained(images, task), space.rescale(params, task.size / side))
+            return torch.cat(resize(generated, (side, side)).chunk(views, 1), 3)
+
+        estimator = FixedSizeEstimator(PoseEstimator(network, space, mechanism), task)
+        return Roles(estimator=estimator, renderer=render)
+
+
+def _disagreement(before: Capsules, after: Capsules, matrices: Tensor) -> Tensor:
+    """How far the poses miss, among capsules present in both images, beside how far they move."""
+    weight = (before.presence * after.presence).detach()[..., None, None]
+    moved = act(matrices, before.pose)
+    miss, travel = ((weight * (moved - pose).square()).sum() for pose in (after.pose, before.pose))
+    return miss / (travel + 1e-6)
