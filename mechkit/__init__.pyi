@@ -58,7 +58,7 @@ from .runtime import mixed_precision as mixed_precision
 from .runtime import pick_device as pick_device
 from .search.estimator import SearchEstimator as SearchEstimator
 from .search.grid import Grid as Grid
-from .search.pairs import alters_tone as alters_tone
+from .search.probes import alters_tone as alters_tone
 from .workflows.apply import Applied as Applied
 from .workflows.apply import apply as apply
 from .workflows.classify import classify as classify
@@ -66,5 +66,6 @@ from .workflows.estimate import estimate as estimate
 from .workflows.evaluate import Evaluation as Evaluation
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.inputs import open_images as open_images
+from .workflows.scaffold import new_plugin as new_plugin
 from .workflows.train import Training as Training
 from .workflows.train import train as train

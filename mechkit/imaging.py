@@ -1,7 +1,7 @@
 """Small tensor operations on images of shape (B, C, H, W)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -48,10 +48,15 @@ def fill_frame(images: Tensor, shape: Shape) -> Tensor:
     return resize(images[..., top : top + rows, left : left + columns], shape)
 
 
-def border_colour(images: Tensor) -> Tensor:
-    """The median colour (B, C, 1, 1) of the outermost pixels."""
+def on_own_background(move: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """`move(images)`, with what it uncovers in the colour of their borders and not black."""
     edges = [images[..., 0, :], images[..., -1, :], images[..., 0], images[..., -1]]
-    return torch.cat(edges, -1).median(-1).values[..., None, None]
+    colour = torch.cat(edges, -1).median(-1).values[..., None, None]
+    if not colour.any():
+        return move(images)
+    grey = move(torch.full_like(images, 0.25))
+    level = grey.amax((2, 3), keepdim=True)
+    return move(images) + colour * 4 * (level - grey)
 
 
 def with_channels(images: Tensor, channels: int) -> Tensor:

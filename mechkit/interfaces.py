@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mechkit.data.sets import ImageSet
 from mechkit.mechanisms.base import ImageSource, Mechanism, PairSource, Transformation
+from mechkit.mechanisms.parameters import Space
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -128,6 +129,11 @@ class Task:
     transformation: Transformation
     size: int
     channels: int
+
+    @property
+    def space(self) -> Space:
+        """The parameters, in the pixels of the task's images."""
+        return self.transformation.space.fitted((self.size, self.size), (self.size, self.size))
 
     def pairs(self, images: ImageSource) -> PairSource:
         return self.transformation.pair_source(images, self.size)

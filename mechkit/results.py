@@ -32,7 +32,8 @@ class Result:
     @property
     def inverse(self) -> Matrix | None:
         """From the target's pixels to the source's."""
-        return None if self.matrix is None else np.asarray(np.linalg.inv(self.matrix), float)
+        inverse: Matrix | None = None if self.matrix is None else np.linalg.inv(self.matrix)
+        return inverse
 
     def map_points(self, points: ArrayLike, inverse: bool = False) -> Matrix:
         """Where points (..., 2) of the source, given as x, y, lie in the target; or the reverse."""

@@ -194,16 +194,28 @@ def run(store, schedule):
     for mechanism in (WholeShift(), Perturbation()):
         mechkit.register(mechanism)
     full = schedule == "published"
-    cars = {"data": "cars", "size": 96 if full else 32, "settings": {"batch": 64}}
+    cars = {"data": "cars", "settings": {"batch": 64}}
     models = {
         "shift2": shift_model(store, 2),
         "shift4": shift_model(store, 4),
         "affine": capsules(store, "affine", "perturbation", settings={"move_source": False}),
         "brightness": capsules(store, "brightness", "brightness", steps=6000),
         "viewpoint": capsules(
-            store, "viewpoint", "viewpoint", steps=20_000 if full else 4000, **cars
+            store,
+            "viewpoint",
+            "viewpoint",
+            size=96 if full else 48,
+            steps=20_000 if full else 2500,
+            **cars,
         ),
-        "lighting": capsules(store, "lighting", "lighting", steps=20_000 if full else 1500, **cars),
+        "lighting": capsules(
+            store,
+            "lighting",
+            "lighting",
+            size=96 if full else 32,
+            steps=20_000 if full else 2000,
+            **cars,
+        ),
     }
     rows = []
     for name, model in models.items():

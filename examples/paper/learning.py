@@ -45,9 +45,8 @@ def estimates(model, images):
     size = model.task.size
     draw = PaperPairs(model.mechanism, images.thinned(10_000), size)
     source, target, truth = draw(PAIRS, torch.Generator(model.device).manual_seed(1))
-    space = model.mechanism.space.fitted((size, size), (size, size))
     found = model.roles.estimator(source, target).params[:, 0]
-    return [normalise(space, params).tolist() for params in (truth, found)]
+    return [normalise(model.task.space, params).tolist() for params in (truth, found)]
 
 
 def percentage_errors(truth, found):

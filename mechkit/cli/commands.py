@@ -1,5 +1,6 @@
 """The commands. Each makes one public call and prints its result."""
 
+import shlex
 from typing import Any
 
 import attrs
@@ -91,11 +92,9 @@ def estimate(as_json: bool, **rest: Any) -> None:
 
 @main.command()
 @click.argument("queries")
-@click.option("--references", metavar="DATA", help="Labelled images, such as a folder of classes.")
-@click.option("--per-class", default=200, help="Use at most this many references of each class.")
-@click.option(
-    "--classifier", metavar="MODULE:ATTRIBUTE", help="Your own model, from images to logits."
-)
+@options.references
+@options.per_class
+@options.classifier
 @options.model
 @click.option(
     "--verifier", metavar="NAME", help="search or pairwise; by default, what suits the model."
@@ -106,6 +105,7 @@ def estimate(as_json: bool, **rest: Any) -> None:
     "--threshold", type=float, help="At this confidence, accept the classifier unverified."
 )
 @click.option("--recheck/--no-recheck", default=True, help="Let the classifier judge undone views.")
+@click.option("--report", metavar="FILE.html", help="Write a page that shows the evidence.")
 @options.ranges
 @options.seed
 @options.device
@@ -120,10 +120,15 @@ def classify(as_json: bool, **rest: Any) -> None:
 @options.model
 @click.option("--data", metavar="DATA", required=True, help="The images to transform and test on.")
 @click.option("--pairs", default=1000, help="How many pairs to test.")
+@options.references
+@options.per_class
+@options.classifier
+@click.option("--plot", metavar="FILE.png", help="Draw estimates and accuracy against the truth.")
 @options.ranges
 @options.seed
 @options.device
 @options.as_json
+@options.csv
 def evaluate(as_json: bool, **rest: Any) -> None:
     """Measure a model's errors on DATA, transformed by known parameters."""
     result = mechkit.evaluate(progress=True, **rest)
@@ -162,3 +167,30 @@ def plugins(strict: bool, as_json: bool) -> None:
         output.print_plugins(found)
     if strict and any(plugin.error for plugin in found):
         raise SystemExit(1)
+
+
+@main.command()
+@click.argument("mechanism")
+@options.unused_seed
+@options.as_json
+def check(mechanism: str, as_json: bool) -> None:
+    """Test MECHANISM, or a learner or verifier, against every law. Exit 1 if any fails."""
+    from mechkit.testing import run_checks
+
+    outcomes = run_checks(mechanism)
+    if as_json:
+        for outcome in outcomes:
+            output.print_json(attrs.asdict(outcome))
+    else:
+        output.print_outcomes(outcomes)
+    if any(outcome.status == "failed" for outcome in outcomes):
+        raise SystemExit(1)
+
+
+@main.command("new-plugin")
+@click.argument("name")
+@click.option("--out", metavar="DIR", show_default="NAME", help="The package's folder.")
+def new_plugin(name: str, out: str | None) -> None:
+    """Write an installable package with a working mechanism called NAME, and its tests."""
+    folder = shlex.quote(str(mechkit.new_plugin(name, out).resolve()))
+    click.echo(f"Wrote the package. Next:\n  pip install -e {folder}\n  mechkit check {name}")

@@ -76,3 +76,12 @@ unused_seed = click.option("--seed", type=int, hidden=True, expose_value=False)
 device = click.option("--device", default="auto", help="cpu, cuda, cuda:1, or auto for the best.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 csv = click.option("--csv", metavar="FILE", help="Also write the results as CSV.")
+references = click.option(
+    "--references", metavar="DATA", help="Labelled images, such as a folder of classes."
+)
+per_class = click.option(
+    "--per-class", default=200, help="Use at most this many references of each class."
+)
+classifier = click.option(
+    "--classifier", metavar="MODULE:ATTRIBUTE", help="Your own model, from images to logits."
+)

@@ -8,6 +8,7 @@ import click
 
 if TYPE_CHECKING:
     from mechkit import Classification, Estimate, Evaluation, PluginInfo
+    from mechkit.testing import Outcome
 
 
 def printable(text: str) -> str:
@@ -69,6 +70,15 @@ def print_evaluations(evaluations: Sequence["Evaluation"]) -> None:
         ):
             if value is not None:
                 click.echo(printable(f"{title} on {evaluation.data}: {value:.4f}"))
+        for way, share in evaluation.accuracy.items():
+            click.echo(f"Accuracy, {way}: {share:.1%}")
+
+
+def print_outcomes(outcomes: Sequence["Outcome"]) -> None:
+    print_table(("Check", "Result"), ((outcome.check, outcome.status) for outcome in outcomes))
+    for outcome in outcomes:
+        if outcome.message:
+            click.echo(f"\nFAILED {outcome.check}\n  {printable(outcome.message)}")
 
 
 def print_plugins(plugins: Sequence["PluginInfo"]) -> None:

@@ -13,8 +13,8 @@ from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import affine_matrix, invert, magnification, warp_reduced
 from mechkit.search.clutter import clean
-from mechkit.search.pairs import alters_tone
 from mechkit.search.paper import Paper
+from mechkit.search.probes import alters_tone
 from mechkit.search.refine import match_matrices
 
 _WORKING_SIDE = 256

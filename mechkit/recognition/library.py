@@ -37,6 +37,11 @@ class Library:
     names: list[str]
     matrices: Tensor
     frames: list[Shape]
+    _images: ImageSet
+
+    def original(self, name: str) -> Tensor:
+        """A reference as it was given."""
+        return self._images.read(self._images.names.index(name))
 
     @classmethod
     def read(
@@ -67,7 +72,7 @@ class Library:
         numbers = torch.tensor([number[label] for label in labels], device=device)
         references = References(torch.stack(canvases), numbers, len(classes))
         names = [images.names[index] for index in indices]
-        return cls(classes, framer, references, names, torch.stack(matrices), list(frames))
+        return cls(classes, framer, references, names, torch.stack(matrices), list(frames), images)
 
 
 def _sample(images: ImageSet, device: torch.device) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism
-from mechkit.imaging import border_colour, fill_frame, shape_of
+from mechkit.imaging import fill_frame, on_own_background, shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.parameters import Ranges
@@ -17,7 +18,6 @@ from mechkit.recognition.classifier import as_classifier
 from mechkit.search.grid import Grid
 
 _MAX_VIEWS = 48
-_SHARPNESS = 1.0
 
 
 class Robust(nn.Module):
@@ -41,29 +41,17 @@ class Robust(nn.Module):
         self.model = self.classifier.model  # a submodule, so `to` and `parameters` reach it
         self._poses = _views(self.mechanism)
 
+    def _undo(self, pose: Tensor, images: Tensor) -> Tensor:
+        return self.mechanism.unapply(images, pose.expand(len(images), -1))
+
     def forward(self, images: Tensor) -> Tensor:
         if self.classifier.size:
             images = fill_frame(images, self.classifier.size)
         space, shape = self.mechanism.space, shape_of(images)
         poses = space.fitted(shape, shape).from_unit(self._poses).to(images)
-        fill = border_colour(images)
-        logits = []
-        for pose in poses:
-            params = pose.expand(len(images), -1)
-            view = self.mechanism.unapply(images, params)
-            if not self.mechanism.in_place:
-                view = view + fill * (1 - self._shown(images, params))
-            logits.append(self.classifier(view))
-        return pool(torch.stack(logits, 1))
-
-    def _shown(self, images: Tensor, params: Tensor) -> Tensor:
-        grey = self.mechanism.unapply(torch.full_like(images[:1], 0.25), params[:1])
-        return grey / grey.max().clamp(min=1e-6)
-
-
-def pool(logits: Tensor) -> Tensor:
-    """Log-probabilities (B, K) from the logits (B, V, K) of several views."""
-    return logits.log_softmax(2).logsumexp(1) - math.log(logits.shape[1])
+        views = (on_own_background(partial(self._undo, pose), images) for pose in poses)
+        pooled = torch.stack([self.classifier(view).log_softmax(1) for view in views]).logsumexp(0)
+        return pooled - math.log(len(poses))
 
 
 def _views(mechanism: Mechanism) -> Tensor:

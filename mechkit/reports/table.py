@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mechkit.results import Result
 from mechkit.runtime import PathLike, replacing
@@ -14,7 +14,8 @@ def _cell(value: object) -> object:
     return f"'{value}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", str(value)) else value
 
 
-def _flat(result: Result, parameters: Sequence[str]) -> dict[str, object]:
+def flattened(result: Result, parameters: Sequence[str]) -> dict[str, object]:
+    """A result with a column for each parameter and each entry of the matrix."""
     row: dict[str, object] = {}
     for column, value in result.to_dict().items():
         if column == "params":
@@ -27,15 +28,13 @@ def _flat(result: Result, parameters: Sequence[str]) -> dict[str, object]:
     return row
 
 
-def write_csv(results: Sequence[Result], parameters: Sequence[str], path: PathLike) -> None:
-    """One row a result, with a column for each parameter and each entry of the matrix."""
+def write_csv(rows: Iterable[Mapping[str, object]], path: PathLike) -> None:
     with (
         replacing(path) as scratch,
         scratch.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file,
     ):
         writer = csv.writer(file)
-        for index, result in enumerate(results):
-            row = _flat(result, parameters)
+        for index, row in enumerate(rows):
             if index == 0:
                 writer.writerow(map(_cell, row))
             writer.writerow(map(_cell, row.values()))

@@ -13,7 +13,8 @@ from mechkit.search.align import FINALISTS, STARTS, Aligner, sides
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, RenderedLevel
-from mechkit.search.pairs import alters_tone, grey_pairs, same_channels
+from mechkit.search.pairs import grey_pairs, same_channels
+from mechkit.search.probes import alters_tone
 
 _MAX_BANK = 2048
 _FINEST_RENDERED = 128
@@ -46,7 +47,8 @@ class SearchEstimator:
             unsolved = list(grid.still)
         if beam is None or unsolved:
             beam = self._fit(grid, Pyramid(sources), Pyramid(targets), beam, unsolved)
-        return Candidates(beam.params, beam.scores)
+        # A repeat of the winner only fills a place, so it takes the lowest score so far.
+        return Candidates(beam.params, beam.scores.cummin(1).values)
 
     def _align(
         self, geometry: Geometry, grid: Grid, sources: Tensor, targets: Tensor, starts: Beam | None

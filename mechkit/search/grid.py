@@ -24,7 +24,8 @@ def sobol(count: int, dimensions: int) -> Tensor:
     return torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0).draw(count)
 
 
-def _probes() -> Tensor:
+def probe_images() -> Tensor:
+    """Smooth colour blobs on black, the same on every call."""
     shape = DECLARED_SIDE, DECLARED_SIDE
     white = torch.randn(_PROBES, 3, *shape, generator=torch.Generator().manual_seed(0))
     radius = pixel_centres(shape, shape, white.device)[:2].norm(dim=0).view(shape)
@@ -44,7 +45,7 @@ class Grid:
     @functools.lru_cache(maxsize=64)
     @torch.no_grad()
     def of(mechanism: Mechanism) -> "Grid":
-        space, probes = mechanism.space, _probes()
+        space, probes = mechanism.space, probe_images()
         unit = sobol(_PROBES, len(space)) * (1 - _NUDGE)
 
         def look(unit: Tensor) -> Tensor:

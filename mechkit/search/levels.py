@@ -29,6 +29,7 @@ from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry
 from mechkit.mechanisms.matrix import locate, magnification, to_grid
 from mechkit.mechanisms.parameters import Space
+from mechkit.search.probes import follows_resolution
 
 _NUDGE = 2e-3
 _MAX_POINTS = 16_000
@@ -49,6 +50,10 @@ class Level(Protocol):
     @property
     def shape(self) -> torch.Size:
         """The channels, height and width that the N values of a prediction unfold to."""
+
+    @property
+    def cost(self) -> int:
+        """How many values one prediction handles."""
 
     @property
     def free_tone(self) -> bool:
@@ -102,6 +107,7 @@ class WarpedLevel:
         targets = pairs.targets.at(self._factor)
         stride = math.ceil(mean_side(shape_of(targets)) / math.sqrt(_MAX_POINTS))
         self.shape = targets[0, :, ::stride, ::stride].shape
+        self.cost = self.shape.numel()
         self._targets = targets[:, 0, ::stride, ::stride].flatten(1)
         self._points = pixel_centres(shape_of(targets), pairs.targets.frame, targets.device, stride)
         self._gradients: dict[Shape, Tensor] = {}
@@ -155,11 +161,18 @@ class RenderedLevel:
     ) -> None:
         """`detail` below 1 drops the finest detail, where one resampler differs from another."""
         self._mechanism, self._space, self.free_tone = mechanism, space, free_tone
-        self._factor = min(1, side / mean_side(targets.frame))
+        factor = min(1, side / mean_side(targets.frame))
+        self._factor = factor if follows_resolution(mechanism) else 1
         self._shape = scaled_shape(targets.frame, self._factor)
         self._sources = sources.at(self._factor)
-        self.shape = torch.Size([self._sources.shape[1], *scaled_shape(self._shape, detail)])
+        self.shape = torch.Size(
+            [self._sources.shape[1], *scaled_shape(targets.frame, factor * detail)]
+        )
         self._targets = self._soften(targets.at(self._factor))
+
+    @property
+    def cost(self) -> int:
+        return self._sources[0].numel()
 
     def _soften(self, images: Tensor) -> Tensor:
         return resize(images, (self.shape[1], self.shape[2])).flatten(1)

@@ -1,16 +1,12 @@
 """Prepare pairs of images for a search."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from mechkit.imaging import Pyramid, reduced, shape_of, with_channels
-from mechkit.mechanisms.base import Mechanism
-from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.search.clutter import without_clutter
-from mechkit.search.grid import sobol
 from mechkit.search.levels import GreyPairs
 from mechkit.search.paper import Paper
 
@@ -66,13 +62,3 @@ def grey_pairs(
             for images, frame in zip(chosen, frames, strict=True)
         )
         yield rows, GreyPairs(source, target, on_paper)
-
-
-@functools.lru_cache(maxsize=64)
-@torch.no_grad()
-def alters_tone(mechanism: Mechanism) -> bool:
-    """Whether the mechanism changes flat grey. If so, a search must not explain that away."""
-    flat = torch.linspace(0.2, 0.8, 16).view(-1, 1, 1, 1).repeat(1, 3, DECLARED_SIDE, DECLARED_SIDE)
-    params = mechanism.space.from_unit(sobol(len(flat), len(mechanism.space)))
-    change = mechanism.apply(flat, params).amax((2, 3)) - flat[:, :, 0, 0]
-    return bool(change.abs().max() > 0.01)

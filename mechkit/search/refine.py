@@ -16,7 +16,7 @@ _SETTLED = 0.01  # of a grid step
 
 
 def in_pieces(level: Level, job: Callable[..., Tensor], rows: Tensor, unit: Tensor) -> Tensor:
-    piece = max(1, _VALUES_AT_ONCE * (1 if rows.is_cpu else 64) // level.shape.numel())
+    piece = max(1, _VALUES_AT_ONCE * (1 if rows.is_cpu else 64) // level.cost)
     return torch.cat(list(map(job, rows.split(piece), unit.split(piece))))
 
 

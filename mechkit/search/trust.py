@@ -15,7 +15,8 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.search.beam import RANGE_SLACK
 from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, RenderedLevel, WarpedLevel
-from mechkit.search.pairs import alters_tone, grey_pairs, same_channels
+from mechkit.search.pairs import grey_pairs, same_channels
+from mechkit.search.probes import alters_tone
 from mechkit.search.refine import in_pieces
 from mechkit.search.residual import Residual, residual
 

@@ -22,6 +22,7 @@ from mechkit.recognition.engine import Engine, Policy
 from mechkit.recognition.library import Library
 from mechkit.recognition.robust import Robust
 from mechkit.recognition.stream import answers
+from mechkit.reports.page import write_report
 from mechkit.results import Classification
 from mechkit.runtime import Device, PathLike, check_outputs
 from mechkit.workflows.inputs import Images, open_images
@@ -45,6 +46,7 @@ def classify(
     recheck: bool = True,
     ranges: Ranges | None = None,
     csv: PathLike | None = None,
+    report: PathLike | None = None,
     seed: int = 0,
     device: Device = "auto",
     progress: bool = False,
@@ -54,10 +56,10 @@ def classify(
 
     `seed` draws `per_class` references of each class. `identifier` is a model whose identifier
     replaces that of `model`. `top_k`, `threshold` and `recheck` say how far the classifier is
-    believed: see `Policy`.
+    believed: see `Policy`. `report` is an HTML page of the evidence, least certain first.
     """
     model, queries = load_model(model, device), open_images(queries, "queries")
-    policy = Policy(top_k, threshold, recheck)
+    policy = Policy(top_k, threshold, recheck, explain=report is not None)
     proposer = None if classifier is None else as_classifier(classifier, model.device)
     if proposer is None and (top_k is not None or threshold is not None):
         raise MechkitError("--top-k and --threshold act on a classifier. Add --classifier.")
@@ -66,7 +68,7 @@ def classify(
     labelled = None if references is None else open_images(references, "references")
     judge = None if identifier is None else load_model(identifier, model.device)
     inputs = [file for part in (queries, labelled, model, judge) if part for file in part.files]
-    check_outputs([csv], inputs)
+    check_outputs([csv, report], inputs)
     chosen = None if labelled is None else _draw(labelled, per_class, seed)
     if isinstance(verifier, str):
         verifier = registry().find("verifier", verifier)
@@ -87,7 +89,10 @@ def classify(
     prepared = for_each_size(model.mechanism, ranges, prepare)
 
     rows = answers(queries, prepared, model.device)
-    return collect(rows, len(queries), model.mechanism.space.names, csv, progress, on_result)
+    results = collect(rows, len(queries), model.mechanism.space.names, csv, progress, on_result)
+    if report is not None:
+        write_report(results, queries, prepared, model.device, report)
+    return results
 
 
 def _draw(images: ImageSet, per_class: int, seed: int) -> ImageSet:

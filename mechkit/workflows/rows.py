@@ -10,7 +10,7 @@ from torch import Tensor
 from mechkit.imaging import shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
-from mechkit.reports.table import write_csv
+from mechkit.reports.table import flattened, write_csv
 from mechkit.results import Result
 from mechkit.runtime import PathLike, with_progress
 
@@ -54,5 +54,5 @@ def collect(
             on_result(result)
         results.append(result)
     if csv is not None:
-        write_csv(results, parameters, csv)
+        write_csv((flattened(result, parameters) for result in results), csv)
     return results

@@ -94,8 +94,7 @@ class Gain(Action):
 
 def action_for(task: Task) -> Action:
     """Chosen by what the transformation can do, never by its name."""
-    transformation, frame = task.transformation, (task.size, task.size)
-    space = transformation.space.fitted(frame, frame)
+    transformation, space = task.transformation, task.space
     if isinstance(transformation, Mechanism):
         geometry = geometry_of(transformation)
         if geometry and len(geometry.shifts(space)) == len(space):

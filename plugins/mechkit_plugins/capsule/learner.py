@@ -48,7 +48,7 @@ class Capsule(Learner[CapsuleNetwork]):
     """By default, as many as the paper has for this kind of action."""
     move_source: bool = attrs.field(default=True, validator=instance_of(bool))
     """Whether a mechanism moves the source too, as far as the target and independently."""
-    agreement: float = attrs.field(default=0.003, validator=ge(0.0))
+    agreement: float = attrs.field(default=0.0005, validator=ge(0.0))
     """The weight of a loss that the paper lacks: the target's poses should be the moved ones."""
 
     def build(self, task: Task) -> CapsuleNetwork:
@@ -59,7 +59,6 @@ class Capsule(Learner[CapsuleNetwork]):
 
     def stages(self, network: CapsuleNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
         pairs, mechanism, action = task.pairs(images), task.transformation, network.action
-        is_mechanism = isinstance(mechanism, Mechanism)
         # Clipping cannot be undone, so a brightened source would not determine its target.
         moves_source = self.move_source and not isinstance(action, Gain)
 
@@ -76,7 +75,7 @@ class Capsule(Learner[CapsuleNetwork]):
                 error = functional.mse_loss(sums.sigmoid(), target)
             else:  # past black or white, a sum that clips to the right value is right
                 error = functional.mse_loss(sums.where(sums.clamp(0, 1) != target, target), target)
-            if not (self.agreement and is_mechanism):
+            if not self.agreement:
                 return error
             return error + self.agreement * _disagreement(
                 capsules, network.recognise(target), matrices
@@ -87,7 +86,7 @@ class Capsule(Learner[CapsuleNetwork]):
         return [Stage("capsules", network, loss, self.steps, optimizer)]
 
     def roles(self, network: CapsuleNetwork, task: Task, in_use: Transformation) -> Roles:
-        space = in_use.space.fitted((task.size, task.size), (task.size, task.size))
+        space = attrs.evolve(task, transformation=in_use).space
         mechanism = in_use if isinstance(in_use, Mechanism) else None
 
         @torch.no_grad()

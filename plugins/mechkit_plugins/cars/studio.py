@@ -21,7 +21,7 @@ def _frustum(lower: Floats, upper: Floats) -> trimesh.Trimesh:
         for rear, front, half, height in (lower, upper)
         for x, side in itertools.product((rear, front), (-1, 1))
     ]
-    return trimesh.convex.convex_hull(np.array(corners))
+    return trimesh.Trimesh(np.array(corners), process=False).convex_hull
 
 
 class Car:
@@ -50,7 +50,7 @@ class Car:
         for x, z in itertools.product((-axle, axle), (0.04 - width, width - 0.04)):
             tyre = trimesh.creation.cylinder(wheel, 0.14, sections=14)
             parts.append((tyre.apply_translation((x, floor, z)), 0.3))
-        mesh = trimesh.util.concatenate([part for part, _ in parts])
+        mesh: Any = trimesh.util.concatenate([part for part, _ in parts])
         self._normals = mesh.face_normals
         self._albedo = np.concatenate([np.full(len(part.faces), albedo) for part, albedo in parts])
         self._rays = RayMeshIntersector(mesh)

@@ -40,10 +40,6 @@ _PIECE = 32
 _LOGIT_LIMIT = 15.0
 
 
-def _space(task: Task) -> Space:
-    return task.transformation.space.fitted((task.size, task.size), (task.size, task.size))
-
-
 @attrs.frozen
 class _PaperLearner(Learner[InterpretNetwork]):
     layout: ClassVar[Layout]
@@ -68,7 +64,7 @@ class _PaperLearner(Learner[InterpretNetwork]):
         return InterpretNetwork(network(self.layout, count > 2, count), identifier)
 
     def stages(self, network: InterpretNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
-        mechanism, space = get_mechanism(task.transformation), _space(task)
+        mechanism, space = get_mechanism(task.transformation), task.space
         draw = functools.partial(
             PaperPairs(mechanism, images, task.size), 512 if self.schedule == "published" else 64
         )
@@ -123,7 +119,7 @@ class _PaperLearner(Learner[InterpretNetwork]):
         )
 
     def roles(self, network: InterpretNetwork, task: Task, in_use: Transformation) -> Roles:
-        estimator = FixedSizeEstimator(_predictor(network.estimator, _space(task)), task)
+        estimator = FixedSizeEstimator(_predictor(network.estimator, task.space), task)
         if network.identifier is None:
             return Roles(estimator)
         compare = _fast(network.identifier)

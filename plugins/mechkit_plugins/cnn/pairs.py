@@ -31,8 +31,8 @@ class PaperPairs:
         return Pairs(source[..., crop, crop], target[..., crop, crop], params)
 
 
-def _ends(space: Space, device: torch.device) -> Tensor:
-    return space.from_unit(torch.arange(2.0, device=device)[:, None].expand(2, len(space)))
+def _ends(space: Space, device: torch.device) -> tuple[Tensor, ...]:
+    return space.from_unit(torch.arange(2.0, device=device)[:, None].expand(2, len(space))).unbind()
 
 
 def normalise(space: Space, params: Tensor) -> Tensor:

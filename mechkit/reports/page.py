@@ -1,0 +1,98 @@
+"""One self-contained HTML page that shows the evidence for each answer."""
+
+import base64
+import functools
+import io
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mechkit.data.files import to_pillow
+from mechkit.data.sets import ImageSet
+from mechkit.imaging import reduced
+from mechkit.mechanisms.matrix import affine_matrix, warp_reduced
+from mechkit.recognition.engine import Engine
+from mechkit.recognition.framing import Reading
+from mechkit.reports.templates import fill
+from mechkit.results import Classification
+from mechkit.runtime import PathLike, replacing
+
+_MOST_CARDS = 300
+_SIDE = 128
+
+
+def _data_url(image: Tensor) -> str:
+    file = io.BytesIO()
+    to_pillow(reduced(image[None], _SIDE)[0]).save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _enlarged(reading: Reading, zoom: int) -> Tensor:
+    """The reading's canvas (1, C, H, W), drawn from the original at a finer pitch."""
+    side = zoom * reading.canvas.shape[-1]
+    matrix = affine_matrix(reading.matrix.new_full((1,), zoom), yy=zoom) @ reading.matrix
+    return warp_reduced(reading.content[None], reading.frame, matrix, (side, side))
+
+
+def _difference(query: Tensor, rebuilt: Tensor) -> Tensor:
+    """Grey where the two agree, orange where the query has more, and blue where it has less."""
+    first, second = (image.mean(0) / image.max().clamp(min=1e-4) for image in (query, rebuilt))
+    return 1 - 0.8 * torch.stack([second, (first + second) / 2, first])
+
+
+def _comparison(engine: Engine, query: Tensor) -> dict[str, Tensor]:
+    """What the verifier compared, for a query (1, C, H, W)."""
+    framer = engine.library.framer
+    verdicts = engine(framer.read(query))
+    reference, params, _ = (column[0, 0] for column in verdicts.evidence)
+    original = engine.library.original(engine.library.names[int(reference)])[None].to(query.device)
+    zoom = max(1, _SIDE // framer.size)
+    seen = _enlarged(verdicts.readings[0], zoom)
+    source = _enlarged(framer.read(original)[0][0], zoom)
+    rebuilt = engine.tools.renderer(source, framer.mechanism.space.rescale(params[None], zoom))
+    return {
+        "Query, as read": framer.like_references(seen)[0],
+        "Reconstruction": framer.like_references(rebuilt)[0],
+        "Difference": _difference(seen[0], rebuilt[0]),
+    }
+
+
+def write_report(
+    results: Sequence[Classification],
+    queries: ImageSet,
+    recogniser: Callable[[Tensor], object],
+    device: torch.device,
+    path: PathLike,
+) -> None:
+    """`recogniser` gives the engine that answered a query."""
+
+    @functools.cache
+    def thumbnail(engine: Engine, reference: str) -> str:
+        return _data_url(engine.library.original(reference))
+
+    def card(index: int) -> tuple[Classification, dict[str, str], dict[str, str]]:
+        result = results[index]
+        if result.status == "unreadable":
+            return result, {}, {}
+        query = queries.read(index)[None].to(device)
+        pictures, engine = {"Query": _data_url(query[0])}, recogniser(query)
+        if result.reference is None or not isinstance(engine, Engine):
+            return result, pictures, {}
+        thumbnails = {
+            m.reference: thumbnail(engine, m.reference) for m in result.matches if m.reference
+        }
+        pictures["Best reference"] = thumbnails[result.reference]
+        pictures |= {name: _data_url(image) for name, image in _comparison(engine, query).items()}
+        return result, pictures, thumbnails
+
+    order = sorted(range(len(results)), key=lambda index: results[index].score or 0)
+    page = fill(
+        "report.html",
+        cards=[card(index) for index in order[:_MOST_CARDS]],
+        total=len(results),
+        counts=dict(Counter(result.status for result in results).most_common()),
+    )
+    with replacing(path) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
