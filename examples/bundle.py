@@ -9,5 +9,7 @@ MODELS = {"rotation": ("rotation", {}), "affine": ("affine", {}), "wide": ("affi
 
 if __name__ == "__main__":
     for name, (mechanism, ranges) in MODELS.items():
-        run = mechkit.train(mechanism, ranges=ranges, out=BUNDLED / f"{name}.safetensors", progress=True)
+        run = mechkit.train(
+            mechanism, ranges=ranges, out=BUNDLED / f"{name}.safetensors", progress=True
+        )
         print(f"{name}: {run.seconds:.0f} s")

@@ -16,7 +16,7 @@ class Store:
     """Whatever is already in the folder is reused, so a stopped run goes on where it was."""
 
     def __init__(self, folder):
-        self.folder = Path(folder)
+        self.folder = Path(folder).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def result(self, name, compute):

@@ -49,6 +49,7 @@ from .mechanisms.matrix import MatrixMechanism as MatrixMechanism
 from .mechanisms.matrix import affine_matrix as affine_matrix
 from .mechanisms.parameters import Parameter as Parameter
 from .mechanisms.parameters import Space as Space
+from .ranks import distributed as distributed
 from .recognition.classifier import Classifier as Classifier
 from .recognition.robust import Robust as Robust
 from .results import Classification as Classification

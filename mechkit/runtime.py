@@ -14,6 +14,7 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from mechkit.errors import MechkitError
+from mechkit.ranks import ranks
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -23,7 +24,7 @@ Device: TypeAlias = str | torch.device
 def pick_device(device: Device = "auto") -> torch.device:
     """The named device; `auto` is a CUDA GPU where there is one, else the CPU."""
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return pick_device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -44,7 +45,7 @@ def with_progress(
     items: Iterable[T], description: str, total: int, shown: bool, done: int = 0
 ) -> Iterator[T]:
     """`items`, with a bar on standard error if that is a terminal."""
-    if not (shown and sys.stderr.isatty()):
+    if not (shown and ranks().leads and sys.stderr.isatty()):
         yield from items
         return
     # Left to itself, rich would send piped results to the bar's terminal.

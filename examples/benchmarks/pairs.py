@@ -7,8 +7,6 @@ import numpy as np
 import skimage.data
 
 PHOTOGRAPHS = ("astronaut", "camera", "coffee", "chelsea", "coins", "rocket")
-# For tuning: no figure in the docs uses these.
-OTHER_PHOTOGRAPHS = ("immunohistochemistry", "moon", "retina", "clock", "hubble_deep_field", "page")
 ROTATION = {"angle": (-90, 90)}
 AFFINE = {"angle": (-90, 90), "scale": (0.7, 1.3), "shift": 5 / 28}
 WIDE = {"angle": (-180, 180), "scale": (0.4, 2.5), "shift": 0.3}
@@ -31,12 +29,21 @@ def draw_params(rng, count, side, angle, scale=(1, 1), shift=0.0):
     return np.column_stack([rng.uniform(*angle, count), scales, shifts])
 
 
+def by_the_conventions(values, shape):
+    """The documented map, built by OpenCV and by hand."""
+    centre = np.array([shape[1] - 1, shape[0] - 1]) / 2
+    params = [values.get(name, name == "scale") for name in ("angle", "scale", "dx", "dy")]
+    widen = values.get("aspect", 1) ** 0.5
+    linear = np.array([[1, values.get("shear", 0)], [0, 1]]) @ np.diag([widen, 1 / widen])
+    shear = np.vstack([np.column_stack([linear, centre - linear @ centre]), [0, 0, 1]])
+    return shear @ similarity(params, shape)
+
+
 def similarity(params, shape):
-    angle, scale, dx, dy = params
-    centre = (shape[1] - 1) / 2, (shape[0] - 1) / 2
-    matrix = np.vstack([cv2.getRotationMatrix2D(centre, angle, scale), [0, 0, 1]])
-    matrix[:2, 2] += dx, dy
-    return matrix
+    angle, scale, dx, dy = map(float, params)
+    matrix = cv2.getRotationMatrix2D(((shape[1] - 1) / 2, (shape[0] - 1) / 2), angle, scale)
+    matrix[:, 2] += dx, dy
+    return np.vstack([matrix, [0, 0, 1]])
 
 
 def warp(image, matrix, shape, border=cv2.BORDER_CONSTANT):

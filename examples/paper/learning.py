@@ -33,7 +33,7 @@ def data(experiment):
 
 
 def trained(store, schedule, name, mechanism, images, size, learner, steps):
-    settings = {"schedule": schedule, "identifier": False}
+    settings = {"schedule": schedule, "identifier": False, "colour": size == 32}
     steps = steps if schedule == "short" else None
     return store.model(
         name, mechanism, images, learner=learner, settings=settings, size=size, steps=steps
@@ -42,8 +42,7 @@ def trained(store, schedule, name, mechanism, images, size, learner, steps):
 
 def estimates(model, images):
     """True and estimated parameters, each range mapped onto [-1, 1]."""
-    size = model.task.size
-    draw = PaperPairs(model.mechanism, images.thinned(10_000), size)
+    draw = PaperPairs(model.task, images.thinned(10_000))
     source, target, truth = draw(PAIRS, torch.Generator(model.device).manual_seed(1))
     found = model.roles.estimator(source, target).params[:, 0]
     return [normalise(model.task.space, params).tolist() for params in (truth, found)]
@@ -128,7 +127,7 @@ def noise_ratios(store, schedule):
             store, schedule, name, "rotation", f"bernoulli:{white}", 28, "cnn-pair", 1000
         )
         digits = mechkit.open_images("mnist:test")
-        draw = PaperPairs(model.mechanism, digits, 28)
+        draw = PaperPairs(model.task, digits)
         source, target, truth = draw(PAIRS, torch.Generator(model.device).manual_seed(1))
         both = (source, target), (1 - source, 1 - target)
         found = (model.roles.estimator(*pair).params[:, 0].cpu() for pair in both)

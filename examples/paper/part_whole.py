@@ -1,7 +1,7 @@
 """Recognise a whole from parts that agree on its pose (Transforming Autoencoders, section 1).
 
-Capsules learn on parts thrown down at random, and never see the whole, a face. Each capsule k
-then gets a part-to-whole matrix W, so that its pose A predicts the face's pose as A·W.
+Capsules learn on parts thrown down at random, and never see the whole, a face. Each capsule
+then gets a part-to-whole shift, so that its own position predicts the face's.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import mechkit
 
-RANGES = {"angle": (-25, 25), "scale": (0.9, 1.1), "dx": (-2, 2), "dy": (-2, 2)}
+RANGES = {"dx": (-4, 4), "dy": (-4, 4)}
 # Where the two eyes, the nose and the mouth lie, in pixels from the centre; and their half-sizes.
 FACE = torch.tensor([[-4.5, -5], [4.5, -5], [0, 0], [0, 6]])
 SHAPES = torch.tensor([[1.8, 1.8], [1.8, 1.8], [1, 2.8], [4.2, 1.1]])
@@ -32,50 +32,57 @@ def arrangements(model, count, generator, scrambled):
     """Faces, no two alike, in random poses. Scrambled, the same parts change places."""
     orders = [o for o in itertools.permutations(range(4)) if (o[2:] != (2, 3)) == scrambled]
     chosen = torch.tensor(orders)[torch.randint(len(orders), (count,), generator=generator)]
-    places = FACE[chosen] + 0.3 * torch.randn(count, 4, 2, generator=generator)
+    places = FACE[chosen] + 0.25 * torch.randn(count, 4, 2, generator=generator)
     params = model.mechanism.sample(count, generator).to(model.device)
     return model.mechanism(paint(places.to(model.device)), params), params
 
 
 class Whole:
-    """A higher-level capsule, fitted to examples of its whole in known poses."""
+    """A higher-level capsule, fitted to examples of its whole in known places."""
 
-    def __init__(self, network, images, params):
+    def __init__(self, network, images, places):
         self._network = network
-        poses, truth = network.recognise(images).pose, network.action.matrix(params)
-        ridge = 1e-3 * torch.eye(3, device=poses.device)
-        normal = (poses.mT @ poses).mean(0) + ridge
-        self._part_to_whole = torch.linalg.solve(normal, (poses.mT @ truth[:, None]).mean(0))
-        # A part counts for as much as its predictions were precise.
-        precision = 1 / (poses @ self._part_to_whole - truth[:, None]).square().mean(0)[:, :2]
-        self._weight = precision / precision.sum(0)
-        self._precision = precision
+        offsets = places[:, None] - self._poses(images)
+        self._part_to_whole = offsets.mean(0)
+        # Capsules that see the same part err together, so their errors are weighed jointly.
+        self._precision = (
+            offsets.flatten(1).T.cov() + 1e-4 * torch.eye(offsets[0].numel()).to(offsets)
+        ).inverse()
         self.limit = float(self(images)[1].quantile(0.99))
 
+    def _poses(self, images):
+        return self._network.recognise(images).pose[:, :, :2, 0]
+
     def __call__(self, images):
-        """The whole's pose (B, 2, 3), and how far its parts' predictions disagree (B,)."""
-        predictions = (self._network.recognise(images).pose @ self._part_to_whole)[:, :, :2]
-        pose = (self._weight * predictions).sum(1)
-        return pose, (self._precision * (predictions - pose[:, None]).square()).mean((1, 2, 3))
+        """The whole's place (B, 2), and how far its parts' predictions disagree (B,)."""
+        predictions = self._poses(images) + self._part_to_whole
+        place = predictions.median(1).values
+        gaps = (predictions - place[:, None]).flatten(1)
+        return place, (gaps @ self._precision * gaps).mean(1)
 
 
 @torch.no_grad()
 def run(store, schedule):
     parts = mechkit.ProceduralImages("parts", strewn)
     model = store.model(
-        "capsule-parts", "affine", parts, learner="capsule", ranges=RANGES, steps=6000
+        "capsule-parts",
+        "translation",
+        parts,
+        learner="capsule",
+        ranges=RANGES,
+        steps=5000,
+        settings={"agreement": 0.005},
     )
     generator = torch.Generator().manual_seed(0)
     whole = Whole(model.network, *arrangements(model, 1000, generator, scrambled=False))
     (faces, params), (jumbles, _) = (arrangements(model, 1000, generator, s) for s in (False, True))
     (pose, face_scores), (_, jumble_scores) = whole(faces), whole(jumbles)
-    angle = torch.atan2(pose[:, 0, 1] - pose[:, 1, 0], pose[:, 0, 0] + pose[:, 1, 1]).rad2deg()
     rows = [
         ("Faces in new poses accepted (%)", 100 * (face_scores <= whole.limit).float().mean()),
         ("Scrambled faces accepted (%)", 100 * (jumble_scores <= whole.limit).float().mean()),
-        ("Median error of the face's angle (degrees)", (angle - params[:, 0]).abs().median()),
+        ("Median error of the face's place (px)", (pose - params).norm(dim=1).median()),
     ]
-    store.table("part-whole", ["", "Value"], [(name, f"{value:.1f}") for name, value in rows])
+    store.table("part-whole", ["", "Value"], [(name, f"{value:.2f}") for name, value in rows])
 
     figure = Figure((11, 3), layout="constrained")
     for axes, images, scores in zip(

@@ -1,7 +1,7 @@
 """The commands. Each makes one public call and prints its result."""
 
 import shlex
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import click
@@ -9,6 +9,9 @@ import click
 import mechkit
 from mechkit.cli import options, output
 from mechkit.errors import MechkitError
+
+if TYPE_CHECKING:
+    from mechkit.ranks import Ranks
 
 
 class _UserError(click.ClickException):
@@ -23,6 +26,11 @@ class _Main(click.Group):
             raise  # click ends quietly when the reader has left
         except (MechkitError, OSError) as error:
             raise _UserError(output.printable(str(error))) from None
+
+
+def _join_ranks() -> "Ranks":
+    """Under `torchrun`, share the rest of this command among its processes."""
+    return click.get_current_context().with_resource(mechkit.distributed())
 
 
 @click.group(
@@ -57,12 +65,15 @@ def main(files: tuple[str, ...]) -> None:
 def train(mechanism: str, out: str | None, as_json: bool, **rest: Any) -> None:
     """Learn MECHANISM, such as rotation or affine+brightness."""
     try:
+        ranks = _join_ranks()
         result = mechkit.train(
             mechanism, out=out or f"{mechanism}.safetensors", progress=True, **rest
         )
     except KeyboardInterrupt:
         click.echo("\nStopped. To go on, run the same command with --resume.", err=True)
         raise SystemExit(130) from None
+    if not ranks.leads:
+        return
     if as_json:
         evaluations = [evaluation.to_dict() for evaluation in result.evaluations]
         output.print_json(
@@ -87,6 +98,7 @@ def train(mechanism: str, out: str | None, as_json: bool, **rest: Any) -> None:
 @options.csv
 def estimate(as_json: bool, **rest: Any) -> None:
     """Measure how SOURCES became TARGETS: pair by pair, or one source to many."""
+    _join_ranks()
     mechkit.estimate(progress=True, on_result=output.estimate_printer(as_json), **rest)
 
 
@@ -113,6 +125,7 @@ def estimate(as_json: bool, **rest: Any) -> None:
 @options.csv
 def classify(as_json: bool, **rest: Any) -> None:
     """Recognise transformed QUERIES from references, a classifier or both."""
+    _join_ranks()
     mechkit.classify(progress=True, on_result=output.classification_printer(as_json), **rest)
 
 

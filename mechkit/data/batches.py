@@ -35,17 +35,18 @@ def map_batches(
     job: Callable[..., Iterable[T]],
     unreadable: Callable[[int, UnreadableImageError], T],
     device: torch.device,
+    indices: range | None = None,
 ) -> Iterator[T]:
-    """Yield a result for each index of the last set. A set of one image is repeated.
+    """Yield a result for each of `indices`, by default all of the last set. A set of one image is repeated.
 
     `job(indices, *batches)` gets a batch from each set, for indices whose shapes agree.
     """
     readers = [functools.lru_cache(maxsize=len(images) == 1)(images.read) for images in sets]
     window: list[_Item] = []
-    values, count = 0, len(sets[-1])
+    values, wanted = 0, range(len(sets[-1])) if indices is None else indices
 
     def run(first: int, shapes: object, positions: list[int]) -> Iterable[T]:
-        items = {first + position: window[position] for position in positions}
+        items = {wanted[first + position]: window[position] for position in positions}
         if shapes is None:
             return [
                 unreadable(i, e) for i, e in items.items() if isinstance(e, UnreadableImageError)
@@ -53,7 +54,7 @@ def map_batches(
         columns = zip(*(item for item in items.values() if isinstance(item, tuple)), strict=True)
         return job(list(items), *(_stack(column).to(device) for column in columns))
 
-    for index in range(count):
+    for done, index in enumerate(wanted, 1):
         try:
             window.append(
                 tuple(read(index % len(s)) for read, s in zip(readers, sets, strict=True))
@@ -61,10 +62,8 @@ def map_batches(
         except UnreadableImageError as error:
             window.append(error.with_traceback(None))
         values += sum(shape.numel() for shape in _shapes(window[-1]) or ())
-        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES or index == count - 1:
-            yield from map_groups(
-                map(_shapes, window), functools.partial(run, index + 1 - len(window))
-            )
+        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES or done == len(wanted):
+            yield from map_groups(map(_shapes, window), functools.partial(run, done - len(window)))
             window.clear()
             values = 0
 

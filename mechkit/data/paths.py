@@ -36,6 +36,11 @@ def read_npz(path: Path, name: str) -> ImageSet:
         ) from None
     if "images" not in arrays:
         raise MechkitError(f"{path} has no array named 'images', only {keys}. Rename one.")
+    if arrays["images"].ndim == 2:
+        raise MechkitError(
+            f"The `images` of {path} have two axes, so they may be flattened. Reshape them to "
+            "NxHxW, with N = 1 for one image."
+        )
     images = ArrayImages(arrays["images"], arrays.get("labels"), name)
     images.files = [path]
     return images

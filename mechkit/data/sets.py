@@ -81,6 +81,8 @@ class ArrayImages(ImageSet):
     ) -> None:
         super().__init__()
         self.name = name
+        if isinstance(images, Tensor) and images.shape[:-2] == (3,):
+            images = images[None]  # as a tensor, this is one colour image
         self._array = as_batch(_to_numpy(images), name)
         self._white = white_level(self._array, name)
         self.names = [f"{name}#{index}" for index in range(len(self._array))]

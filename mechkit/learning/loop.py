@@ -5,14 +5,34 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from mechkit.errors import MechkitError
 from mechkit.interfaces import Stage
 from mechkit.learning.checkpoint import Checkpoint
+from mechkit.ranks import ranks
 from mechkit.runtime import with_progress
 
-OnStep: TypeAlias = Callable[[Stage, int, torch.Tensor], None]
+OnStep: TypeAlias = Callable[[Stage, int, Tensor], None]
 """Called with the stage, the step and its loss."""
+
+
+class _Objective(nn.Module):
+    """A stage as one module, which is what DistributedDataParallel needs."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self.module, self._loss = stage.module, stage.loss
+
+    def forward(self, generator: torch.Generator) -> Tensor:
+        return self._loss(generator)
+
+
+def _seed(generator: torch.Generator, *place: int) -> None:
+    ours, torchs = np.random.SeedSequence([*place, ranks().rank]).generate_state(2).tolist()
+    generator.manual_seed(ours)
+    torch.default_generator.manual_seed(torchs)
 
 
 def run_stages(
@@ -31,23 +51,19 @@ def run_stages(
         peaks = [group["lr"] for group in optimizer.param_groups]
         if checkpoint:
             checkpoint.restore(optimizer)
+        objective: nn.Module = _Objective(stage).train()
+        if ranks().count > 1:
+            objective = DistributedDataParallel(objective)
         start = resumed_step if index == resumed_stage else 0
-        stage.module.train()
+        title, steps = f"Training the {stage.name}", range(start, stage.steps)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            steps = range(start, stage.steps)
-            for step in with_progress(
-                steps, f"Training the {stage.name}", stage.steps, progress, start
-            ):
-                if checkpoint:
+            for step in with_progress(steps, title, stage.steps, progress, start):
+                if checkpoint and ranks().leads:
                     checkpoint.save_if_due(index, step, optimizer)
-                ours, torchs = (
-                    np.random.SeedSequence([seed, index, step]).generate_state(2).tolist()
-                )
-                generator.manual_seed(ours)
-                torch.default_generator.manual_seed(torchs)
+                _seed(generator, seed, index, step)
                 for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                     group["lr"] = peak * stage.schedule(step / stage.steps)
-                loss = stage.loss(generator)
+                loss = objective(generator)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

@@ -50,8 +50,9 @@ class Robust(nn.Module):
         space, shape = self.mechanism.space, shape_of(images)
         poses = space.fitted(shape, shape).from_unit(self._poses).to(images)
         views = (on_own_background(partial(self._undo, pose), images) for pose in poses)
-        pooled = torch.stack([self.classifier(view).log_softmax(1) for view in views]).logsumexp(0)
-        return pooled - math.log(len(poses))
+        logits = torch.stack([self.classifier(view) for view in views])
+        # One softmax over all views and classes: a view counts for as much as it is decisive.
+        return (logits - logits.mean(2, keepdim=True)).logsumexp(0).log_softmax(1)
 
 
 def _views(mechanism: Mechanism) -> Tensor:

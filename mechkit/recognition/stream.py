@@ -11,6 +11,7 @@ from mechkit.data.batches import map_batches, map_groups
 from mechkit.data.sets import ImageSet
 from mechkit.errors import UnreadableImageError
 from mechkit.imaging import is_blank
+from mechkit.ranks import ranks
 from mechkit.recognition.answers import pooled_answers, verified_answers
 from mechkit.recognition.engine import Engine
 from mechkit.recognition.framing import Reading
@@ -31,7 +32,7 @@ class _Framed(NamedTuple):
 def answers(
     queries: ImageSet, recogniser: Callable[[Tensor], Engine | Robust], device: torch.device
 ) -> Iterator[Classification]:
-    """`recogniser` gives what answers a batch of images."""
+    """Answers to this process's share. `recogniser` gives what answers a batch of images."""
 
     def read(indices: list[int], images: Tensor) -> list[_Framed | Classification]:
         names, own = [queries.names[index] for index in indices], recogniser(images)
@@ -50,7 +51,7 @@ def answers(
     def unreadable(index: int, error: UnreadableImageError) -> _Framed | Classification:
         return Classification(query=queries.names[index], status="unreadable", error=str(error))
 
-    items = map_batches([queries], read, unreadable, device)
+    items = map_batches([queries], read, unreadable, device, ranks().share(len(queries)))
     while batch := list(itertools.islice(items, _BATCH if device.type == "cpu" else 16 * _BATCH)):
         yield from _decide(batch)
 

@@ -45,11 +45,11 @@ class Aligner:
     def _level(self, side: float = _CONTEST_SIDE) -> WarpedLevel:
         return WarpedLevel(self.geometry, self.grid.space, self.pairs, side)
 
-    def search(self) -> Beam:
+    def search(self, retry: bool) -> Beam:
         """The finalists of a global search. Scenes that fit poorly get another, on detail."""
         beam = self._scan(STARTS)
         doubtful = (beam.scores[:, 0] < _CONVINCING).nonzero()[:, 0]
-        if self.pairs.on_paper or not len(doubtful):
+        if self.pairs.on_paper or not retry or not len(doubtful):
             return beam
         # Where noise alone spoils the fit, another search would find nothing better.
         doubtful = doubtful[

@@ -25,13 +25,18 @@ class SearchEstimator:
     """An `Estimator` that needs only the mechanism.
 
     An `embedding` of `size` px images, if there is one, helps to choose between close rivals.
+    With `retry`, scenes that fit poorly get a slower search that ignores their lighting.
     """
 
     def __init__(
-        self, mechanism: Mechanism, embedding: Embedding | None = None, size: int = DECLARED_SIDE
+        self,
+        mechanism: Mechanism,
+        embedding: Embedding | None = None,
+        size: int = DECLARED_SIDE,
+        retry: bool = True,
     ) -> None:
         self._mechanism, self._embedding, self._size = mechanism, embedding, size
-        self._geometry = geometry_of(mechanism)
+        self._geometry, self._retry = geometry_of(mechanism), retry
 
     @torch.no_grad()
     def __call__(
@@ -59,7 +64,9 @@ class SearchEstimator:
         for rows, pairs in grey_pairs(sources, targets):
             aligner = Aligner(geometry, grid, pairs, free)
             if starts is None:
-                beam = self._reranked(aligner.search(), sources, targets, rows).best(FINALISTS)
+                beam = self._reranked(aligner.search(self._retry), sources, targets, rows).best(
+                    FINALISTS
+                )
             else:
                 beam = aligner.descend(starts.select(rows), DECLARED_SIDE)
             found = found.replacing(rows, aligner.polish(beam))

@@ -11,6 +11,7 @@ from mechkit.search.refine import in_pieces
 
 _FINE, _COARSE = 0.7, 3.0
 _NOISE_IN_DETAIL = 0.4  # the energy that noise adds to the detail, for each unit in the grain
+_MOST_NOISE = 0.5  # or any two grainy textures would match
 
 
 class Residual(NamedTuple):
@@ -50,7 +51,12 @@ def residual(level: Level, rows: Tensor, unit: Tensor) -> Residual:
         area = shared.sum(1).square() / (shared.square().sum(1) + TINY**2)
         # With no detail to compare, nothing is explained.
         return torch.stack(
-            [error.where(ours * theirs > TINY, 1), _NOISE_IN_DETAIL * noise, area], 1
+            [
+                error.where(ours * theirs > TINY, 1),
+                (_NOISE_IN_DETAIL * noise).clamp(max=_MOST_NOISE),
+                area,
+            ],
+            1,
         )
 
     return Residual(*in_pieces(level, measure, rows, unit).unbind(1))

@@ -17,6 +17,7 @@ from mechkit.interfaces import Verifier
 from mechkit.learning.model import Model, load_model
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import Ranges
+from mechkit.ranks import ranks
 from mechkit.recognition.classifier import as_classifier
 from mechkit.recognition.engine import Engine, Policy
 from mechkit.recognition.library import Library
@@ -90,7 +91,7 @@ def classify(
 
     rows = answers(queries, prepared, model.device)
     results = collect(rows, len(queries), model.mechanism.space.names, csv, progress, on_result)
-    if report is not None:
+    if report is not None and ranks().leads:
         write_report(results, queries, prepared, model.device, report)
     return results
 

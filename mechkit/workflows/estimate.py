@@ -17,6 +17,7 @@ from mechkit.learning.model import Model, load_model
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.parameters import Ranges
+from mechkit.ranks import ranks
 from mechkit.results import Estimate, Status
 from mechkit.runtime import Device, PathLike, check_outputs
 from mechkit.search.trust import assess
@@ -74,7 +75,9 @@ def estimate(
     def unreadable(index: int, error: UnreadableImageError) -> Estimate:
         return Estimate(**names(index), status="unreadable", error=str(error))  # type: ignore[arg-type]
 
-    rows = map_batches([sources, targets], measure, unreadable, model.device)
+    rows = map_batches(
+        [sources, targets], measure, unreadable, model.device, ranks().share(len(targets))
+    )
     return collect(rows, len(targets), model.mechanism.space.names, csv, progress, on_result)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from mechkit.imaging import shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
+from mechkit.ranks import ranks
 from mechkit.reports.table import flattened, write_csv
 from mechkit.results import Result
 from mechkit.runtime import PathLike, with_progress
@@ -46,8 +47,11 @@ def collect(
     progress: bool,
     on_result: Callable[[R], object] | None,
 ) -> list[R]:
+    """Gather all `count` results, given `rows` for this process's share of them."""
+    if not ranks().leads:
+        return list(ranks().merge(rows, count))
     results = []
-    for result in with_progress(rows, "Working", count, progress):
+    for result in with_progress(ranks().merge(rows, count), "Working", count, progress):
         if result.error:
             log.warning("%s", result.error)
         if on_result:

@@ -15,6 +15,7 @@ from mechkit.learning.loop import OnStep, run_stages
 from mechkit.learning.model import Model, configured
 from mechkit.mechanisms.base import Mechanism, Transformation
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
+from mechkit.ranks import ranks
 from mechkit.runtime import Device, PathLike, check_outputs
 from mechkit.workflows.evaluate import Evaluation, evaluate
 from mechkit.workflows.inputs import Images, open_images
@@ -83,7 +84,7 @@ def train(
         checkpoint.load()
     stages = learner.stages(model.network, task, seen)
     run_stages(stages, model.device, seed, progress, checkpoint, on_step)
-    if path and checkpoint:
+    if path and checkpoint and ranks().leads:
         model.save(path)
         checkpoint.path.unlink(missing_ok=True)
 

@@ -33,6 +33,7 @@ _SHORTLIST = 48
 _PROTOTYPES = 256
 _MAX_FEATURE_VALUES = 2**27
 _CONTENDERS = 3
+_FEW = 64
 _REFINE_WITHIN = 1.3
 
 
@@ -131,29 +132,39 @@ class _SearchGallery:
 
     def _refine(self, queries: Tensor, evidence: Evidence) -> None:
         """Fit the pose of each leading class to its reference, and score it there."""
-        mechanism = self.tools.mechanism
-        top = evidence.score.topk(min(_CONTENDERS, evidence.score.shape[1]))
-        misfit = 1 - top.values
-        rows, ranks = (
-            ((misfit <= _REFINE_WITHIN * misfit[:, :1] + 0.1) & (top.values > 0))
-            .nonzero()
-            .unbind(1)
-        )
+        mechanism, class_count = self.tools.mechanism, evidence.score.shape[1]
+        # So many poses are covered only thinly, so a few references are each searched afresh.
+        afresh = len(self.poses) == _MAX_POSES and len(self.kept) <= _FEW
+        top = evidence.score.topk(class_count if afresh else min(_CONTENDERS, class_count))
+        in_reach = 1 - top.values <= _REFINE_WITHIN * (1 - top.values[:, :1]) + 0.1
+        rows, ranks = ((in_reach | afresh) & (top.values > 0)).nonzero().unbind(1)
         if not len(rows):
             return
-        chosen = rows, top.indices[rows, ranks]
+        chosen, queries = (rows, top.indices[rows, ranks]), queries[rows]
         sources = self.references.images[evidence.reference[chosen]]
-        starts = evidence.params[chosen][:, None]
-        params = SearchEstimator(mechanism)(sources, queries[rows], starts).params[:, 0]
-        if mechanism.invertible:
-            view = self._view(queries[rows], params)
-            projections = torch.einsum("md,krd->mkr", view, self.bases[0])
+        starts = None if afresh else evidence.params[chosen][:, None]
+        params = SearchEstimator(mechanism, retry=False)(sources, queries, starts).params[:, 0]
+        if mechanism.invertible and not afresh:
+            projections = torch.einsum("md,krd->mkr", self._view(queries, params), self.bases[0])
             score = projections[torch.arange(len(rows)), chosen[1]].square().sum(1)
         else:
-            rebuilt = self.embed(self.tools.renderer(sources, params))
-            score = (rebuilt * self.embed(queries[rows])).sum(1).clamp(min=0).square()
+            score = self._overlap_score(sources, queries, params)
         evidence.params[chosen] = params
         evidence.score[chosen] = score.maximum(evidence.score[chosen])
+
+    def _overlap_score(self, sources: Tensor, queries: Tensor, params: Tensor) -> Tensor:
+        """How alike a reconstruction and its query are, as far as the reference reaches."""
+        covered = self.tools.mechanism.coverage(sources, params, shape_of(queries))
+        both = self.tools.renderer(sources, params), queries
+        rebuilt, seen = (self.embed(images * covered) for images in both)
+        # The edge that the two now share would pass for likeness.
+        edge = self.embed(covered / 2) * (covered.amin((1, 2, 3)) == 0)[:, None]
+        rebuilt, seen = (
+            functional.normalize(x - edge * (x * edge).sum(1, keepdim=True))
+            for x in (rebuilt, seen)
+        )
+        likeness = (rebuilt * seen).sum(1).clamp(min=0).square()
+        return likeness * (covered.mean((1, 2, 3)) / 0.4).clamp(max=1) ** 0.25
 
 
 class Search(Verifier):

@@ -77,7 +77,7 @@ class _Patches(nn.Module):
         self._side = (self._size + 2 - _FIELD) // _STRIDE + 1
         self.capsules = self._side**2
         self.inward = _Layer(self.capsules, channels * _FIELD**2, seen, gain=2)
-        self.outward = _Layer(self.capsules, drawn, channels * _PATCH**2, gain=0.02)
+        self.outward = nn.Parameter(0.002 * torch.randn(self.capsules, drawn, channels * _PATCH**2))
         self.activation = nn.ReLU()
 
     def look(self, images: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class _Patches(nn.Module):
         return sums
 
     def draw(self, units: Tensor) -> Tensor:
-        patches = torch.bmm(units, self.outward.weight).permute(1, 2, 0)
+        patches = torch.bmm(units, self.outward).permute(1, 2, 0)
         canvas = functional.fold(
             patches, (self._side - 1) * _STRIDE + _PATCH, _PATCH, stride=_STRIDE
         )

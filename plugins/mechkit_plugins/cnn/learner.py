@@ -48,14 +48,20 @@ class _PaperLearner(Learner[InterpretNetwork]):
     steps: int | None = attrs.field(default=None, validator=optional([instance_of(int), ge(1)]))
     """For each network; by default, the schedule's own number."""
     identifier: bool = attrs.field(default=True, validator=instance_of(bool))
+    colour: bool = attrs.field(default=False, validator=instance_of(bool))
+    """See colour, with the widths that the paper has for CIFAR-10, at eight times the cost."""
+
+    def _seen(self, task: Task) -> Task:
+        return attrs.evolve(task, channels=3 if self.colour else 1)
 
     def build(self, task: Task) -> InterpretNetwork:
+        task = self._seen(task)
         count = len(get_mechanism(task.transformation).space)
         if task.size < SMALLEST_SIZE:
             raise MechkitError(f"{self.name} needs a --size of at least {SMALLEST_SIZE}.")
 
         def network(layout: Layout, joint: bool, outputs: int) -> PairNetwork:
-            widths = table_widths(task.channels > 1, joint)
+            widths = table_widths(self.colour, joint)
             return PairNetwork(layout, task.size, task.channels, widths, outputs)
 
         # One image cannot say whether two are the same, so that layout has no identifier.
@@ -66,10 +72,10 @@ class _PaperLearner(Learner[InterpretNetwork]):
     def stages(self, network: InterpretNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
         mechanism, space = get_mechanism(task.transformation), task.space
         draw = functools.partial(
-            PaperPairs(mechanism, images, task.size), 512 if self.schedule == "published" else 64
+            PaperPairs(self._seen(task), images), 512 if self.schedule == "published" else 64
         )
         estimator, identifier = network.estimator, network.identifier
-        if images.is_texture or task.channels > 1:
+        if images.is_texture or self.colour:
             for part in filter(None, (estimator, identifier)):
                 part.use_circular_mask()
 
@@ -119,6 +125,7 @@ class _PaperLearner(Learner[InterpretNetwork]):
         )
 
     def roles(self, network: InterpretNetwork, task: Task, in_use: Transformation) -> Roles:
+        task = self._seen(task)
         estimator = FixedSizeEstimator(_predictor(network.estimator, task.space), task)
         if network.identifier is None:
             return Roles(estimator)

@@ -4,7 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit import ImageSet, Mechanism, Pairs, Space
+from mechkit import ImageSet, Pairs, Space, Task, get_mechanism, with_channels
 
 
 @attrs.frozen
@@ -14,20 +14,20 @@ class PaperPairs:
     A texture is drawn on a larger canvas and cropped after the warp, so no margin shows.
     """
 
-    mechanism: Mechanism
+    task: Task
     images: ImageSet
-    size: int
 
     def __call__(self, count: int, generator: torch.Generator) -> Pairs:
-        margin = 0
+        mechanism, size, margin = get_mechanism(self.task.transformation), self.task.size, 0
         if self.images.is_texture:
-            only_turns = all(parameter.period for parameter in self.mechanism.space)
-            margin = round(self.size * (6 if only_turns else 18) / 28)
-        source = self.images.sample(count, self.size + 2 * margin, generator)
-        source = self.mechanism.apply(source, self.mechanism.sample(count, generator, self.size))
-        params = self.mechanism.sample(count, generator, self.size)
-        crop = slice(margin, margin + self.size)
-        target = self.mechanism.apply(source, params)
+            only_turns = all(parameter.period for parameter in mechanism.space)
+            margin = round(size * (6 if only_turns else 18) / 28)
+        source = self.images.sample(count, size + 2 * margin, generator)
+        source = with_channels(source, self.task.channels)
+        source = mechanism.apply(source, mechanism.sample(count, generator, size))
+        params = mechanism.sample(count, generator, size)
+        crop = slice(margin, margin + size)
+        target = mechanism.apply(source, params)
         return Pairs(source[..., crop, crop], target[..., crop, crop], params)
 
 

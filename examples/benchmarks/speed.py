@@ -1,0 +1,135 @@
+"""Wall time through the command line and through Python, and peak memory, on small and large jobs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+from PIL import Image
+
+import mechkit
+from examples.benchmarks import pairs
+from examples.store import arrays
+
+SWIRL = Path(__file__).parents[1] / "swirl" / "mechkit_swirl.py"
+
+
+def write_inputs(folder):
+    digits, _ = arrays("mnist:test")
+    test = pairs.warped_pairs(digits, pairs.AFFINE, np.random.default_rng(0))
+    rotated = pairs.warped_pairs(digits, pairs.ROTATION, np.random.default_rng(0)).targets
+    for name, images in (
+        ("sources", test.sources),
+        ("targets", test.targets),
+        ("rotated", rotated),
+    ):
+        for count in (1, 10_000, 100_000):
+            np.savez(
+                folder / f"{name}{count}.npz",
+                images=np.resize(np.uint8(255 * images), (count, 28, 28)),
+            )
+    for megapixels, size in ((12, (4000, 3000)), (24, (6000, 4000))):
+        photograph = Image.fromarray(skimage.data.coffee()).resize(size, Image.Resampling.BICUBIC)
+        photograph.save(folder / f"a{megapixels}.jpg")
+        photograph.rotate(33, Image.Resampling.BILINEAR).save(folder / f"b{megapixels}.jpg")
+
+
+def jobs():
+    """For each row: the command, its positional arguments and its options."""
+
+    def classify(count, per_class=200, model="rotation"):
+        return (
+            "classify",
+            [f"rotated{count}.npz"],
+            {"references": "mnist:train", "per_class": per_class, "model": model},
+        )
+
+    def estimate(count, model="affine"):
+        return "estimate", [f"sources{count}.npz", f"targets{count}.npz"], {"model": model}
+
+    return {
+        "`estimate`, 1 digit pair": estimate(1),
+        "`estimate`, 10,000 digit pairs": estimate(10_000),
+        "`estimate`, 10,000 digit pairs, swirl": estimate(10_000, "swirl.safetensors"),
+        "`estimate`, one 12-megapixel pair": ("estimate", ["a12.jpg", "b12.jpg"], {}),
+        "`estimate`, one 24-megapixel pair": ("estimate", ["a24.jpg", "b24.jpg"], {}),
+        "`classify`, 1 digit, 2,000 references": classify(1),
+        "`classify`, 10,000 digits, 10 references": classify(10_000, 1),
+        "`classify`, 10,000 digits, 2,000 references": classify(10_000),
+        "`classify`, 100,000 digits, 2,000 references": classify(100_000),
+        "`classify`, 10,000 digits, 60,000 references": classify(10_000, 7000),
+        "`classify`, 10,000 digits, 2,000 references, swirl": classify(
+            10_000, model="swirl.safetensors"
+        ),
+    }
+
+
+def command_line(*arguments):
+    """Seconds, and the peak resident memory in megabytes."""
+    # A child's peak starts from its parent's, so a small process stands in between.
+    probe = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    start = time.perf_counter()
+    peak = subprocess.check_output(
+        [sys.executable, "-c", probe, sys.executable, "-m", "mechkit", *arguments]
+    )
+    return f"{time.perf_counter() - start:.2f}", f"{int(peak) / 1024:.0f}"
+
+
+def in_python(call, *arguments, **options):
+    start = time.perf_counter()
+    call(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def measure(command, arguments, options, plugin):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    seconds, peak = command_line(*plugin, command, *arguments, *flags, "--json")
+    return [seconds, f"{in_python(getattr(mechkit, command), *arguments, **options):.2f}", peak]
+
+
+def against_the_paper(paper):
+    """Images a second with 2,000 references. Speed does not depend on how far a network is trained."""
+
+    def rate(model, few, many):
+        queries = np.load("rotated10000.npz")["images"]
+        short, long = (
+            in_python(mechkit.classify, queries[:n], "mnist:train", model) for n in (few, many)
+        )
+        return (many - few) / (long - short)
+
+    ours, theirs = rate("rotation", 1000, 10_000), rate(paper, 2, 62)
+    return [f"{ours:,.0f}", f"{theirs:.1f}", f"{ours / theirs:,.0f}"]
+
+
+def run(store):
+    plugin = []
+    if not any("swirl" in p.provides.get("mechanism", ()) for p in mechkit.plugins()):
+        mechkit.register(SWIRL)
+        plugin = ["--plugin", str(SWIRL)]
+    if "MECHKIT_DATA" in os.environ:
+        os.environ["MECHKIT_DATA"] = str(Path(os.environ["MECHKIT_DATA"]).resolve())
+    swirl, paper = (
+        store.model("swirl", "swirl"),
+        store.model("cnn-pair", "rotation", "bernoulli", learner="cnn-pair", steps=5),
+    )
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        write_inputs(Path(folder))
+        swirl.save("swirl.safetensors")
+        rows = []
+        for command in ("--help", "train rotation --data noise"):
+            seconds, peak = store.result(
+                f"speed {command}", lambda c=command: command_line(*c.split())
+            )
+            rows.append([f"`{command}`", seconds, "", peak])
+        rows += [
+            [name, *store.result(f"speed {name}", lambda job=job: measure(*job, plugin))]
+            for name, job in jobs().items()
+        ]
+        store.table("speed", ["Job", "Command line (s)", "Python (s)", "Peak memory (MB)"], rows)
+        row = store.result("speed against the paper", lambda: against_the_paper(paper))
+        store.table("images a second", ["mechkit", "The paper's pipeline", "Ratio"], [row])
