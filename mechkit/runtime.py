@@ -32,13 +32,13 @@ def pick_device(device: Device = "auto") -> torch.device:
         raise MechkitError(f"Cannot use device {device!r}: {cause}. Try `cpu` or `auto`.") from None
 
 
-def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
+def mixed_precision(device: torch.device) -> torch.autocast:
     """Compute in bfloat16 on hardware that is faster at it. Keep sampling grids outside."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and native)
+    return torch.autocast(device.type, torch.bfloat16, enabled=native)
 
 
 def with_progress(

@@ -11,14 +11,14 @@ from examples.store import accuracy, accuracy_alone, arrays, with_interval
 from mechkit_plugins.pairwise import Pairwise
 
 GATE = {"threshold": 0.9999, "recheck": False}
-REFERENCE_COUNTS = (1, 2, 5, 10, 20, 50)
+REFERENCE_COUNTS = (1, 5, 10, 30)
 
 
-def paper_model(store, schedule):
-    steps = 4000 if schedule == "short" else None
+def paper_model(store, schedule, data):
+    steps = {"bernoulli": 4000, "noise": 2000}[data] if schedule == "short" else None
     settings = {"schedule": schedule}
     return store.model(
-        "interpretnet", "rotation", "bernoulli", learner="cnn-pair", settings=settings, steps=steps
+        f"interpretnet-{data}", "rotation", data, learner="cnn-pair", settings=settings, steps=steps
     )
 
 
@@ -50,25 +50,24 @@ class WithoutEstimator(Pairwise):
         return super().prepare(references, attrs.evolve(tools, estimator=None))
 
 
-def run(store, schedule):
-    model, classifier = paper_model(store, schedule), store.classifier()
-    count = 10_000 if model.device.type == "cuda" else 1000
-    upright, labels = arrays("mnist:test", count)
+def measure(store, schedule, data):
+    """The accuracy of each variant, and by the number of references; and how many digits that is."""
+    model, classifier = paper_model(store, schedule, data), store.classifier()
+    upright, labels = arrays("mnist:test", 10_000 if model.device.type == "cuda" else 1000)
     rotated = warped_pairs(upright, ROTATION, np.random.default_rng(0)).targets
     remembering = Remembering()
 
     def score(name, images=rotated, **options):
-        return store.result(
-            name,
-            lambda: accuracy(mechkit.classify(images, "mnist:train", model, **options), labels),
-        )
+        def compute():
+            return accuracy(mechkit.classify(images, "mnist:train", model, **options), labels)
+
+        return store.result(f"{data}-{name}", compute)
 
     def gated(name, top_k=10, **options):
         return score(name, classifier=classifier, top_k=top_k, **GATE, **options)
 
-    alone = accuracy_alone(classifier, rotated, labels)
     variants = {
-        "Classifier alone": alone,
+        "Classifier alone": accuracy_alone(classifier, rotated, labels),
         "No classifier": score("no-classifier", verifier=remembering),
         "k = 5": gated("k5", 5, verifier=remembering),
         "k = 10": gated("k10", verifier=remembering),
@@ -77,24 +76,38 @@ def run(store, schedule):
         "Upright: k = 10": gated("upright", images=upright),
     }
     by_count = {n: gated(f"references-{n}", per_class=n) for n in REFERENCE_COUNTS}
-    by_count[200] = variants["k = 10"]
-    rows = [*variants.items(), *((f"k = 10, N = {n}", value) for n, value in by_count.items())]
-    store.table(
-        "recognition", ["Variant", "Accuracy (%)"], [(k, with_interval(v, count)) for k, v in rows]
-    )
-    rows = [
-        (data, f"{mechkit.evaluate(model, data, pairs=5000).identifier_f1:.4f}")
-        for data in ("bernoulli", "mnist:test")
-    ]
-    store.table("identifier", ["Images", "F1"], rows)
+    return variants, by_count | {200: variants["k = 10"]}, len(labels)
 
-    figure = Figure((11, 3.6), layout="constrained")
+
+def run(store, schedule):
+    figure, rows = Figure((11, 4), layout="constrained"), {}
     bars, line = figure.subplots(1, 2)
-    bars.bar_label(bars.barh(list(variants), list(variants.values())), fmt="%.1f")
-    bars.set(xlabel="accuracy (%)", xlim=(0, 110), title="Variants")
-    bars.invert_yaxis()
-    line.semilogx(list(by_count), list(by_count.values()), "o-", label="k = 10")
-    line.axhline(alone, color="green", linestyle="--", label="classifier alone")
-    line.set(xlabel="references a class", ylabel="accuracy (%)", title="Rotated MNIST")
+    for offset, data in ((-0.2, "bernoulli"), (0.2, "noise")):
+        variants, by_count, count = measure(store, schedule, data)
+        for name, value in (
+            variants | {f"k = 10, N = {n}": v for n, v in by_count.items()}
+        ).items():
+            rows.setdefault(name, []).append(with_interval(value, count))
+        for test in (data, "mnist:test"):
+            f1 = mechkit.evaluate(
+                paper_model(store, schedule, data), test, pairs=5000
+            ).identifier_f1
+            rows.setdefault(
+                f"Identifier F1 on {'its noise' if test == data else 'MNIST'}", []
+            ).append(f"{f1:.4f}")
+        bars.bar_label(
+            bars.barh(np.arange(len(variants)) + offset, list(variants.values()), 0.4), fmt="%.1f"
+        )
+        line.semilogx(list(by_count), list(by_count.values()), "o-", label=f"trained on {data}")
+    store.table(
+        "recognition", ["Variant", "`bernoulli`", "`noise`"], [[k, *v] for k, v in rows.items()]
+    )
+
+    bars.set_yticks(range(len(variants)), list(variants))
+    bars.set(xlabel="accuracy (%)", xlim=(0, 110), ylim=(len(variants) - 0.5, -0.5))
+    line.axhline(
+        variants["Classifier alone"], color="green", linestyle="--", label="classifier alone"
+    )
+    line.set(xlabel="references a class", ylabel="accuracy at k = 10 (%)")
     line.legend()
     store.figure("fig8-9-recognition", figure)

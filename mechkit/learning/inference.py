@@ -1,12 +1,12 @@
 """Help for learners to put a trained network to work."""
 
-import copy
 from collections.abc import Callable
 
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch.nn import functional
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from mechkit.imaging import fill_frame, shape_of, with_channels
 from mechkit.interfaces import Candidates, Task
@@ -18,28 +18,44 @@ def channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
 
-class Frozen:
-    """A copy of trained convolutional layers, made fast.
+def _fused(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Callable[[Tensor], Tensor]:
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    weight, bias = fuse_conv_bn_weights(convolution.weight, convolution.bias, *statistics)
+    layout = convolution.stride, convolution.padding, convolution.dilation, convolution.groups
+    weights = channels_last(weight.detach())
+    return lambda maps: functional.conv2d(maps, weights, bias, *layout)
 
-    Batch norms are folded away, and a batch runs in pieces that fit a CPU's cache.
+
+class Frozen:
+    """Trained convolutional layers, made fast.
+
+    Batch norms are folded away, precision is lowered where that is faster, and a batch runs in
+    pieces that fit a CPU's cache.
     """
 
-    def __init__(self, layers: nn.Sequential, piece: int, low_precision: bool = False) -> None:
-        fused: list[nn.Module] = []
-        for layer in copy.deepcopy(layers).eval():
-            if isinstance(layer, nn.BatchNorm2d) and isinstance(fused[-1], nn.Conv2d):
-                layer = fuse_conv_bn_eval(fused.pop(), layer)  # type: ignore[type-var]
-            fused.append(layer)
-        self._layers = nn.Sequential(*fused)
-        for weights in self._layers.parameters():
-            weights.data = channels_last(weights.data) if weights.ndim == 4 else weights.data
-        self._piece, self._low_precision = piece, low_precision
+    def __init__(self, layers: nn.Sequential, piece: int) -> None:
+        self._piece = piece
+        self._layers: list[Callable[[Tensor], Tensor]] = []
+        for layer in layers:
+            if isinstance(layer, nn.BatchNorm2d) and isinstance(
+                last := self._layers[-1], nn.Conv2d
+            ):
+                self._layers[-1] = _fused(last, layer)
+            else:
+                self._layers.append(layer)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         pieces = images.split(self._piece if images.is_cpu else 128 * self._piece)
-        with mixed_precision(images.device, self._low_precision):
-            return torch.cat([self._layers(channels_last(piece)).float() for piece in pieces])
+        with mixed_precision(images.device):
+            return torch.cat(list(map(self._run, pieces)))
+
+    def _run(self, maps: Tensor) -> Tensor:
+        for layer in self._layers:
+            maps = layer(maps)
+        return maps.float()
 
 
 def as_trained(images: Tensor, task: Task) -> Tensor:

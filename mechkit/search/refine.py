@@ -12,7 +12,7 @@ from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, Prediction, nudged
 
 _VALUES_AT_ONCE = 2**17  # on a CPU, larger pieces fall out of the cache
-_SETTLED = 0.01  # of a grid step
+_SETTLED = 0.03  # of a grid step
 
 
 def in_pieces(level: Level, job: Callable[..., Tensor], rows: Tensor, unit: Tensor) -> Tensor:

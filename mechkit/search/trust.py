@@ -3,6 +3,8 @@
 The constants separate solved from unsolved and unrelated pairs of validation images.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -45,29 +47,33 @@ def assess(mechanism: Mechanism, sources: Tensor, targets: Tensor, candidates: T
         odds = targets.new_empty(len(targets), 2)
         for rows, pairs in grey_pairs(sources, targets, 4 * _SIDE):
             odds[rows] = _log_odds(
-                WarpedLevel(geometry, grid.space, pairs, _SIDE), grid, candidates[rows]
+                partial(WarpedLevel, geometry, grid.space, pairs), grid, candidates[rows]
             )
     else:
         pyramids = Pyramid(sources), Pyramid(targets)
-        level = RenderedLevel(
-            mechanism, grid.space, *pyramids, _SIDE, not alters_tone(mechanism), detail=1
+        free_tone = not alters_tone(mechanism)
+        level = partial(
+            RenderedLevel, mechanism, grid.space, *pyramids, free_tone=free_tone, detail=1
         )
         odds = _log_odds(level, grid, candidates)
     related, unique = odds.nan_to_num(-30).sigmoid().unbind(1)
     return Trust(related, unique, grid.space.contains(candidates[:, 0], RANGE_SLACK))
 
 
-def _log_odds(level: Level, grid: Grid, candidates: Tensor) -> Tensor:
+def _log_odds(level_at: Callable[[float], Level], grid: Grid, candidates: Tensor) -> Tensor:
     rows = torch.arange(len(candidates), device=candidates.device)
+    level = level_at(_SIDE)
     best = residual(level, rows, grid.space.to_unit(candidates[:, 0]))
     # A simple shape fits another by chance; a scene full of detail does not.
     allowed = (0.9 * (best.area + 1).log() - 7.2).clamp(-3.5, -0.8)
     related = 4 * (allowed - (best.misfit + _RESAMPLING).log())
-    unique = 3 * (_lead(level, grid, candidates, best).clamp(min=1e-3).log() + 0.7)
+    unique = 3 * (
+        _lead(level, level_at(_SIDE / 2), grid, candidates, best).clamp(min=1e-3).log() + 0.7
+    )
     return torch.stack([related, unique], 1)
 
 
-def _lead(level: Level, grid: Grid, candidates: Tensor, best: Residual) -> Tensor:
+def _lead(level: Level, coarse: Level, grid: Grid, candidates: Tensor, best: Residual) -> Tensor:
     """How much worse the best rival is, in units of what chance could make up.
 
     The rivals are the other candidates, and the winner moved where it is least constrained.
@@ -75,7 +81,7 @@ def _lead(level: Level, grid: Grid, candidates: Tensor, best: Residual) -> Tenso
     space, rows = grid.space, torch.arange(len(candidates), device=candidates.device)
     pixel = _STEPS_IN_A_PIXEL * DECLARED_SIDE / mean_side((level.shape[1], level.shape[2]))
     unit = space.to_unit(candidates)
-    moved = unit[:, 0] + 1.5 * pixel * _loosest_direction(level, grid, rows, unit[:, 0])
+    moved = unit[:, 0] + 1.5 * pixel * _loosest_direction(coarse, grid, rows, unit[:, 0])
     rivals = torch.cat([unit[:, 1:], moved[:, None]], 1)
     is_rival = grid.distance(space.from_unit(rivals), candidates[:, :1]) > pixel
     is_rival[:, :-1] &= space.contains(candidates[:, 1:], RANGE_SLACK)

@@ -140,7 +140,7 @@ class _PaperLearner(Learner[InterpretNetwork]):
 
 
 def _fast(network: PairNetwork) -> Callable[[Tensor, Tensor], Tensor]:
-    backbone = Frozen(network.backbone, _PIECE, low_precision=True)
+    backbone = Frozen(network.backbone, _PIECE)
     return torch.no_grad()(functools.partial(network, backbone=backbone))
 
 
