@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from mechkit.errors import MechkitError
 
 Status: TypeAlias = Literal["ok", "no_match", "ambiguous", "out_of_range", "blank", "unreadable"]
-Matrix: TypeAlias = NDArray[np.float64]
+Matrix: TypeAlias = NDArray[np.floating[Any]]
 
 
 @attrs.frozen(kw_only=True)
@@ -32,15 +32,14 @@ class Result:
     @property
     def inverse(self) -> Matrix | None:
         """From the target's pixels to the source's."""
-        inverse: Matrix | None = None if self.matrix is None else np.linalg.inv(self.matrix)
-        return inverse
+        return None if self.matrix is None else np.linalg.inv(self.matrix)
 
     def map_points(self, points: ArrayLike, inverse: bool = False) -> Matrix:
         """Where points (..., 2) of the source, given as x, y, lie in the target; or the reverse."""
         matrix = self.inverse if inverse else self.matrix
         if matrix is None:
             raise MechkitError("This result has no matrix, so it cannot map points.")
-        mapped = np.asarray(points, float) @ matrix[:, :2].T + matrix[:, 2]
+        mapped: Matrix = np.asarray(points, float) @ matrix[:, :2].T + matrix[:, 2]
         return mapped[..., :2] / mapped[..., 2:]
 
     def to_dict(self) -> dict[str, Any]:

@@ -90,13 +90,75 @@ def test_strangers_and_blanks_are_not_ok_but_a_symmetric_symbol_is():
 
 def test_a_symbols_own_long_line_and_dot_are_not_clutter():
     rng = np.random.default_rng(0)
-    known = ArrayImages(np.stack([symbols.reference(c) for c in "→>jȷ"]), list("→>jȷ"))  # noqa: RUF001
+    known = ArrayImages(np.stack([symbols.reference(c) for c in "→>jȷ"]), list("→>jȷ"))
     assert (
         share_right(
             classify([symbols.scan(c, rng) for c in 3 * known.labels], known), 3 * known.labels
         )
         == 1
     )
+
+
+def cropped(page):
+    rows, columns = np.nonzero(page < 200)
+    return page[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+
+
+def as_folder(pages):
+    Path("symbols").mkdir()
+    for label, page in pages.items():
+        Image.fromarray(page).save(f"symbols/{label}.png")
+    return "symbols"
+
+
+@pytest.mark.parametrize("font", ["DejaVuSans", "DejaVuSans-Bold"])
+@pytest.mark.parametrize("crop_references", [False, True])
+def test_symbols_cropped_to_their_ink_need_no_margin(font, crop_references):
+    pages = {c: symbols.reference(c, font) for c in "AEFRB4"}
+    tight = {c: cropped(page) for c, page in pages.items()}
+    references, queries = (tight, pages) if crop_references else (pages, tight)
+    results = classify(list(queries.values()), as_folder(references))
+    assert [(r.label, r.status) for r in results] == [(c, "ok") for c in pages]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda page: Image.fromarray(page).rotate(20, Image.Resampling.BICUBIC, fillcolor=0),
+        lambda page: np.pad(moved(page, 20, 0.4), ((900, 200), (300, 1200)), constant_values=255),
+    ],
+    ids=["black corners", "a large page"],
+)
+def test_what_surrounds_a_symbol_is_not_content(references, change):
+    results = classify([change(symbols.reference(c)) for c in KNOWN], references)
+    assert [(r.label, r.status) for r in results] == [(c, "ok") for c in KNOWN]
+
+
+def test_thin_strokes_and_small_dots_tell_classes_apart():
+    pages = {str(n): symbols.reference(c) for n, c in enumerate("|/1IlT-OO")}
+    pages["8"][76:84, 76:84] = 0
+    results = classify(list(pages.values()), as_folder(pages))
+    assert [r.label for r in results] == list(pages)
+
+
+def test_a_wider_canvas_is_no_change_of_scale(references):
+    wider = np.pad(moved(symbols.reference("R"), 40), ((0, 0), (50, 50)), constant_values=255)
+    [result] = classify(wider, references, "rotation")
+    assert (result.label, result.status) == ("R", "ok")
+
+
+class Contrast(mechkit.Mechanism):
+    name = "contrast"
+    parameters = (mechkit.Parameter("contrast", 0.3, 1, identity=1),)
+
+    def apply(self, images, params):
+        return 0.5 + params[:, :, None, None] * (images - 0.5)
+
+
+def test_a_change_of_tone_is_measured_with_the_paper_in_place(references):
+    mechkit.register(Contrast())
+    [result] = classify(0.25 + symbols.reference("R") / 510, references, "pixels:contrast")
+    assert (result.label, result.params["contrast"]) == ("R", pytest.approx(0.5, abs=0.02))
 
 
 def test_polarity_and_size_change_nothing(alphabet):
@@ -131,6 +193,8 @@ def test_photographs_of_mixed_sizes_are_references_too():
     results = classify([moved(tile, 115, 1.4, 8, -5) for tile in tiles.values()], "tiles")
     assert [(r.label, r.status) for r in results] == [(name, "ok") for name in tiles]
     assert [r.params["angle"] for r in results] == pytest.approx([115] * 3, abs=2)
+    greys = classify([tile.mean(2) / 255 for tile in tiles.values()], "tiles")
+    assert [(r.label, r.status) for r in greys] == [(name, "ok") for name in tiles]
 
 
 def test_the_engine_rescues_an_upright_classifier(alphabet):

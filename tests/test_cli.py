@@ -123,7 +123,16 @@ def test_the_report_shows_the_evidence_least_certain_first(cli):
 
 def test_a_settled_answer_has_evidence_only_under_a_report(cli):
     Path("mine.py").write_text(CLASSIFIER)
-    command = "classify b.png --references glyphs --classifier mine:model --threshold 0.9".split()
+    command = [
+        "classify",
+        "b.png",
+        "--references",
+        "glyphs",
+        "--classifier",
+        "mine:model",
+        "--threshold",
+        "0.9",
+    ]
     [bare], [explained] = cli.rows(*command), cli.rows(*command, "--report", "why.html")
     assert (bare["decided_by"], bare["label"], bare["reference"]) == ("classifier", "2", None)
     assert explained["decided_by"] == "classifier"

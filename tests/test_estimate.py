@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import mechkit
 from examples.benchmarks import pairs, symbols
@@ -153,6 +153,30 @@ def test_a_blank_is_flagged_and_the_rest_are_answered(glyphs):
 def test_a_symmetric_shape_has_no_sure_pose(character):
     shape = np.minimum(symbols.reference(character), symbols.reference(character)[::-1, ::-1])
     assert one(shape, moved(shape, 25)).status == "ambiguous"
+
+
+@pytest.mark.parametrize("pitch", [16, 25, 50])
+def test_graph_paper_has_no_sure_pose(pitch):
+    paper = np.full((400, 400), 255, "uint8")
+    paper[5::pitch] = paper[:, 5::pitch] = 60
+    assert one(paper[:-10, :-10], paper[2:-8, 3:-7]).status == "ambiguous"
+
+
+def text_page(seed):
+    rng, page = np.random.default_rng(seed), Image.new("L", (620, 877), 255)
+    for y in range(60, 817, 18):
+        words = ("".join(rng.choice(list("etaoinshrdlu"), rng.integers(2, 9))) for _ in range(15))
+        ImageDraw.Draw(page).text((60, y), " ".join(words)[:82], fill=0, font_size=13)
+    return np.asarray(page)
+
+
+@pytest.mark.parametrize(("seed", "angle"), [(0, 180), (1, 180), (2, 90), (3, 2)])
+def test_a_page_of_text_aligns_with_itself_and_with_no_other(seed, angle):
+    page = text_page(seed)
+    same, other = estimate(page, [moved(page, angle, 1, 20, -15), text_page(seed + 10)])
+    assert_found(same, dx=20, dy=-15)
+    assert abs(same.params["angle"]) == pytest.approx(angle, abs=0.1)
+    assert other.status == "no_match"
 
 
 def test_a_pose_outside_the_range_is_not_ok():

@@ -34,7 +34,10 @@ def mechkit_mechanisms():
 
 
 def torchrun(arguments):
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launcher = (
+        "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d "
+        "--rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    )
     command = [
         sys.executable,
         *launcher.split(),

@@ -23,7 +23,7 @@ def fastest(job):
 
 
 def measure(scene, number):
-    """Errors beyond the best similarity's, in pixels, and seconds; both tools get decoded images."""
+    """Errors beyond the best similarity's, and seconds. Both tools get decoded images."""
     folder = Path(os.environ["MECHKIT_DATA"], "oxford", scene)
     source, target = (cv2.imread(folder / f"img{n}.png", cv2.IMREAD_GRAYSCALE) for n in (1, number))
     height, width = source.shape
@@ -35,7 +35,7 @@ def measure(scene, number):
     )
     truth = np.loadtxt(folder / f"H1to{number}p") @ points
     truth = truth[:2] / truth[2]
-    overlap = ((truth >= 0) & (truth.T < [width, height]).T).all(0)
+    overlap = ((truth >= 0) & ([width, height] > truth.T).T).all(0)
     points, truth = points[:, overlap], truth[:, overlap]
     # As complex numbers, a similarity is a straight line.
     z, w = points[0] + 1j * points[1], truth[0] + 1j * truth[1]

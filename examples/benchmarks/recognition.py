@@ -44,7 +44,7 @@ def rivals(model):
 
 
 def compare(model, queries, labels, references, **options):
-    """The mean and the range over draws of references; then the two baselines, on the first draw."""
+    """The mean and range over draws of references; then two baselines, on the first draw."""
 
     def score(model, seed=0):
         return accuracy(mechkit.classify(queries, references, model, seed=seed, **options), labels)

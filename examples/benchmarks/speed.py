@@ -1,4 +1,4 @@
-"""Wall time through the command line and through Python, and peak memory, on small and large jobs."""
+"""Wall time by the command line and by Python, and peak memory, on small and large jobs."""
 
 import contextlib
 import os
@@ -72,7 +72,11 @@ def jobs():
 def command_line(*arguments):
     """Seconds, and the peak resident memory in megabytes."""
     # A child's peak starts from its parent's, so a small process stands in between.
-    probe = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    probe = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     start = time.perf_counter()
     peak = subprocess.check_output(
         [sys.executable, "-c", probe, sys.executable, "-m", "mechkit", *arguments]
@@ -93,7 +97,7 @@ def measure(command, arguments, options, plugin):
 
 
 def against_the_paper(paper):
-    """Images a second with 2,000 references. Speed does not depend on how far a network is trained."""
+    """Images a second with 2,000 references. Training does not change a network's speed."""
 
     def rate(model, few, many):
         queries = np.load("rotated10000.npz")["images"]

@@ -51,7 +51,7 @@ class WithoutEstimator(Pairwise):
 
 
 def measure(store, schedule, data):
-    """The accuracy of each variant, and by the number of references; and how many digits that is."""
+    """Accuracy by variant and by the number of references, and the number of digits."""
     model, classifier = paper_model(store, schedule, data), store.classifier()
     upright, labels = arrays("mnist:test", 10_000 if model.device.type == "cuda" else 1000)
     rotated = warped_pairs(upright, ROTATION, np.random.default_rng(0)).targets

@@ -37,9 +37,10 @@ def map_batches(
     device: torch.device,
     indices: range | None = None,
 ) -> Iterator[T]:
-    """Yield a result for each of `indices`, by default all of the last set. A set of one image is repeated.
+    """Yield a result for each of `indices`, by default all of the last set.
 
-    `job(indices, *batches)` gets a batch from each set, for indices whose shapes agree.
+    `job(indices, *batches)` gets a batch from each set, for indices whose shapes agree. A set of
+    one image is repeated.
     """
     readers = [functools.lru_cache(maxsize=len(images) == 1)(images.read) for images in sets]
     window: list[_Item] = []

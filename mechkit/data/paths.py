@@ -42,6 +42,8 @@ def read_npz(path: Path, name: str) -> ImageSet:
             "NxHxW, with N = 1 for one image."
         )
     images = ArrayImages(arrays["images"], arrays.get("labels"), name)
+    if not len(images):
+        raise MechkitError(f"{path} holds no images. Add some to its `images`.")
     images.files = [path]
     return images
 

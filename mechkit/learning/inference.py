@@ -1,5 +1,6 @@
 """Help for learners to put a trained network to work."""
 
+import functools
 from collections.abc import Callable
 
 import attrs
@@ -23,9 +24,15 @@ def _fused(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Callable[[Tensor], T
     assert norm.running_var is not None
     statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
     weight, bias = fuse_conv_bn_weights(convolution.weight, convolution.bias, *statistics)
-    layout = convolution.stride, convolution.padding, convolution.dilation, convolution.groups
-    weights = channels_last(weight.detach())
-    return lambda maps: functional.conv2d(maps, weights, bias, *layout)
+    return functools.partial(
+        functional.conv2d,
+        weight=channels_last(weight.detach()),
+        bias=bias,
+        stride=convolution.stride,
+        padding=convolution.padding,
+        dilation=convolution.dilation,
+        groups=convolution.groups,
+    )
 
 
 class Frozen:

@@ -68,10 +68,12 @@ class Classifier:
                 "State its input with mechkit.Classifier(model, size=..., channels=...)."
             ) from error
         named = len(self.classes) if self.classes else logits.shape[-1]
-        if logits.shape != (len(images), named) or logits.isnan().any():
+        if logits.isnan().any():
+            raise MechkitError("The classifier gave NaN. Check its weights and its `preprocess`.")
+        if logits.shape != (len(images), named):
             raise MechkitError(
                 f"The classifier gave {tuple(logits.shape)} for {len(images)} images of {named} "
-                "classes, or NaN. It must give one logit for each class; name its outputs with "
+                "classes. It must give one logit for each class; name its outputs with "
                 "mechkit.Classifier(model, classes=[...])."
             )
         are_probabilities = (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()

@@ -1,6 +1,7 @@
 """Bring references and queries of any size and look onto one small canvas."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,21 +9,19 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.data.batches import map_groups
 from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of, with_channels
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import affine_matrix, invert, magnification, warp_reduced
-from mechkit.search.clutter import clean
-from mechkit.search.paper import Paper
-from mechkit.search.probes import alters_tone
+from mechkit.recognition.sheet import WORKING_SIDE, Sheet
+from mechkit.search.probes import alters_tone, scales_tone
 from mechkit.search.refine import match_matrices
 
-_WORKING_SIDE = 256
 _RADII_A_SIDE = 4.1
 # What is left to search once moments have placed the ink: they are not exact.
 _SHIFT_LEFT = 0.6
 _ZOOM_LEFT = 1.05
-_COST_OF_ERASING = 0.5
 
 
 class Reading(NamedTuple):
@@ -35,7 +34,7 @@ class Reading(NamedTuple):
     """The image's own shape."""
     content: Tensor
     """The whole frame, perhaps reduced: the ink alone, if there is paper."""
-    handicap: float
+    handicap: float = 0
     """How much smaller its misfit must be for this reading to win."""
 
 
@@ -49,18 +48,18 @@ class Framer:
     mechanism: Mechanism
     size: int
     channels: int
-    on_paper: bool
-    paper_colour: Tensor
-    """(C, 1, 1): the references' usual background."""
+    sheet: Sheet | None
+    """The references' paper, if they are ink on paper."""
 
     @classmethod
     def suited_to(cls, references: Sequence[Tensor], mechanism: Mechanism, size: int) -> "Framer":
         """Judged from some references, each (1, C, H, W)."""
         channels = max(image.shape[1] for image in references)
-        papers = [Paper.fit(with_channels(image, channels)) for image in references]
-        on_paper = torch.cat([paper.is_plain for paper in papers]).float().mean() >= 0.7
-        colour = torch.cat([paper.surface((1, 1)) for paper in papers]).median(0).values
-        return cls(mechanism, size, channels, bool(on_paper), colour.clamp(0, 1))
+        references = [with_channels(image, channels) for image in references]
+        # Taking the paper away would hide any change of tone but a plain gain.
+        return cls(
+            mechanism, size, channels, Sheet.of(references) if scales_tone(mechanism) else None
+        )
 
     @functools.cached_property
     def _shifts(self) -> list[str]:
@@ -74,7 +73,7 @@ class Framer:
 
     def remaining(self) -> Mechanism:
         """The mechanism, with the ranges that are left to search between two canvases."""
-        if not self.on_paper:
+        if self.sheet is None:
             return self.mechanism
         ranges = dict.fromkeys(self._shifts, (-_SHIFT_LEFT, _SHIFT_LEFT))
         if self._zoom:
@@ -82,31 +81,33 @@ class Framer:
         return self.mechanism.with_ranges(ranges)
 
     def read(self, images: Tensor) -> list[list[Reading]]:
-        """Each image as it is and, if it has a long line that may be stray, also without that."""
-        frame = shape_of(images)
-        pixels = with_channels(reduced(images, _WORKING_SIDE), self.channels)
-        if not self.on_paper:
-            return [[reading] for reading in self._frame(pixels, frame)]
-        cleaned = clean(Paper.fit(pixels).strokes(pixels))
-        readings = [[reading] for reading in self._frame(cleaned.despeckled, frame)]
-        for row in cleaned.has_line.nonzero()[:, 0].tolist():
-            handicap = 0 if cleaned.crosses_page[row] else _COST_OF_ERASING
-            readings[row] += self._frame(cleaned.unruled[row, None], frame, handicap)
-        return readings
+        """Each image's readings: the plainest first, then any others that clutter allows."""
+        frame, images = shape_of(images), with_channels(images, self.channels)
+        if self.sheet is None:
+            return [[reading] for reading in self._frame(reduced(images, WORKING_SIDE), frame)]
+        ways = self.sheet.inks(images)
+        flat = list(itertools.chain(*ways))
 
-    def _frame(self, content: Tensor, frame: Shape, handicap: float = 0) -> list[Reading]:
-        # Ink must not be cut off; a scene should fill the canvas.
-        side = max(frame) if self.on_paper else min(frame)
-        zoom = content.new_full((len(content),), self.size / side)
+        def frame_alike(_: object, rows: list[int]) -> list[Reading]:
+            return self._frame(torch.stack([flat[row].ink for row in rows]), frame)
+
+        framed = iter(map_groups((way.ink.shape for way in flat), frame_alike))
+        return [[next(framed)._replace(handicap=way.doubt) for way in own] for own in ways]
+
+    def _frame(self, content: Tensor, frame: Shape) -> list[Reading]:
+        zoom = content.new_full((len(content),), self.size / min(frame))
         centre = content.new_zeros(len(content), 2)
-        if self.on_paper and (self._shifts or self._zoom):
+        if self.sheet:
             mass = content.amax(1).flatten(1)
             mass = (mass / mass.amax(1, keepdim=True).clamp(min=TINY) - 0.1).clamp(0, 0.4) + TINY
             mass = mass / mass.sum(1, keepdim=True)
             points = pixel_centres(shape_of(content), frame, content.device)[:2]
             if self._shifts:
                 centre = mass @ points.T
-            if self._zoom:
+            if not self._zoom:  # the central square will do, unless it would cut ink off
+                is_beyond = points.abs().amax(0) > min(frame) / 2
+                zoom = zoom.where(mass[:, is_beyond].sum(1) < 0.02, self.size / max(frame))
+            else:
                 variance = mass @ points.square().sum(0) - centre.square().sum(1)
                 zoom = self.size / _RADII_A_SIDE / variance.clamp(min=1).sqrt()
         dx, dy = (-zoom[:, None] * centre).unbind(1)
@@ -115,8 +116,10 @@ class Framer:
             warp_reduced(content, frame, matrices, (self.size, self.size))
         )
         return [
-            Reading(canvas, matrix, frame, pixels, handicap)
-            for canvas, matrix, pixels in zip(canvases, matrices, content, strict=True)
+            Reading(canvas, matrix, frame, pixels)
+            for canvas, matrix, pixels in zip(
+                canvases, matrices, reduced(content, WORKING_SIDE), strict=True
+            )
         ]
 
     def _full_contrast(self, images: Tensor) -> Tensor:
@@ -127,9 +130,9 @@ class Framer:
 
     def like_references(self, content: Tensor) -> Tensor:
         """Content put back on the references' paper, as a classifier of them would expect."""
-        if not self.on_paper:
+        if self.sheet is None:
             return content
-        paper = self.paper_colour
+        paper = self.sheet.colour
         return paper + self._full_contrast(content) * (1 - paper if paper.mean() < 0.5 else -paper)
 
     def unframed(self, params: Tensor, reference: Tensor, query: Tensor) -> Tensor:

@@ -82,9 +82,9 @@ class Proposer:
     def _ask(
         self, readings: Sequence[Reading], view: Callable[[Tensor, Shape, list[int]], Tensor]
     ) -> Tensor:
-        def views(frame: Shape, rows: list[int]) -> Tensor:
-            return view(torch.stack([readings[row].content for row in rows]), frame, rows)
+        def views(shapes: tuple[Shape, torch.Size], rows: list[int]) -> Tensor:
+            return view(torch.stack([readings[row].content for row in rows]), shapes[0], rows)
 
-        images = torch.stack(map_groups((reading.frame for reading in readings), views))
+        images = torch.stack(map_groups(((r.frame, r.content.shape) for r in readings), views))
         logits = self._classifier(self._library.framer.like_references(images))
         return logits.log_softmax(1)[:, self._outputs]

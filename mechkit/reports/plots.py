@@ -46,6 +46,8 @@ def write_plots(
             lower[0].plot(*zip(*points, strict=True), "o-", label=name)
             lower[0].set(xlabel=f"true {label}", ylabel="accuracy (%)", ylim=(0, 103))
     if outcomes:
-        columns[0][1].legend(loc="lower center")
+        figure.legend(
+            *columns[0][1].get_legend_handles_labels(), loc="outside lower center", ncols=2
+        )
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=110)

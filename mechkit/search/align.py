@@ -1,5 +1,6 @@
 """Find a matrix mechanism's parameters: scan, refine, and take the winner up to full size."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -7,19 +8,22 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.imaging import mean_side, shape_of
+from mechkit.imaging import TINY, mean_side, shape_of
 from mechkit.mechanisms.compose import Geometry
+from mechkit.mechanisms.matrix import affine_matrix
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
-from mechkit.search.levels import GreyPairs, WarpedLevel
+from mechkit.search.levels import GreyPairs, Level, WarpedLevel
+from mechkit.search.refine import in_pieces, match_matrices
 from mechkit.search.residual import residual
 from mechkit.search.scan import Scan
 
 STARTS = 8
 FINALISTS = 3
-_CONTEST_SIDE = 72  # rivals are followed up to this size, and only the winner beyond it
+_CONTEST_SIDE = 120  # rivals are followed up to this size, and only the winner beyond it
 _CONVINCING = 2.3
-_CLOSE = 0.1
+_CLOSE, _FAR = 0.1, 0.3  # misfits
+_RESHIFT_SIDE = 300
 
 
 def sides(coarsest: float, finest: float) -> Iterator[float]:
@@ -28,6 +32,17 @@ def sides(coarsest: float, finest: float) -> Iterator[float]:
     for step in range(count):
         yield coarsest * (finest / coarsest) ** (step / count)
     yield finest
+
+
+def _best_shift(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
+    """By phase correlation: how far (M, 2) down and right each target lies, as shares of it."""
+    values, target, weight, *_ = level.predict(rows, unit)
+    shape = level.shape[1:]
+    ours, theirs = (torch.fft.rfft2(x.view(-1, *shape)) for x in (values * weight, target))
+    cross = theirs * ours.conj()
+    peaks = torch.fft.irfft2(cross / (cross.abs() + TINY) ** 0.7, shape).flatten(1).argmax(1)
+    shares = torch.stack([peaks // shape[1] / shape[0], peaks % shape[1] / shape[1]], 1)
+    return shares - shares.round()
 
 
 @attrs.frozen
@@ -46,27 +61,68 @@ class Aligner:
         return WarpedLevel(self.geometry, self.grid.space, self.pairs, side)
 
     def search(self, retry: bool) -> Beam:
-        """The finalists of a global search. Scenes that fit poorly get another, on detail."""
+        """The finalists of a global search. Pairs that fit poorly get more, on their detail."""
         beam = self._scan(STARTS)
-        doubtful = (beam.scores[:, 0] < _CONVINCING).nonzero()[:, 0]
-        if self.pairs.on_paper or not retry or not len(doubtful):
-            return beam
-        # Where noise alone spoils the fit, another search would find nothing better.
-        doubtful = doubtful[
-            residual(self._level(), doubtful, beam.unit[doubtful, 0]).misfit > _CLOSE
-        ]
-        if not len(doubtful):
-            return beam
-        detail = attrs.evolve(self, pairs=self.pairs.detail(doubtful))
-        unit = torch.cat([beam.unit[doubtful], detail._scan(2 * STARTS, 1.25).unit], 1)
-        both = Beam(self.grid, unit, torch.zeros_like(unit[..., 0]))
-        scores = both.scored(detail._level()).scores
-        scores += both.scored(self._level(), rows=doubtful).scores / 2
-        return beam.replacing(doubtful, Beam(self.grid, unit, scores / 1.5).best(FINALISTS))
+        if retry and not self.pairs.on_paper and len(rows := self._unexplained(beam, _CLOSE)):
+            detail = self._on_detail(rows)
+            unit = torch.cat([beam.unit[rows], detail._scan(2 * STARTS, 1.25).unit], 1)
+            both = Beam(self.grid, unit, torch.zeros_like(unit[..., 0]))
+            scores = both.scored(detail._level()).scores
+            scores += both.scored(self._level(), rows=rows).scores / 2
+            beam = beam.replacing(rows, Beam(self.grid, unit, scores / 1.5).best(FINALISTS))
+        can_reshift = self._finest >= _CONTEST_SIDE and self.geometry.shifts(self.grid.space)
+        if retry and can_reshift and len(rows := self._unexplained(beam, _FAR)):
+            beam = beam.replacing(rows, self._on_detail(rows)._reshifted(beam.unit[rows]))
+        return beam
+
+    def _unexplained(self, beam: Beam, limit: float) -> Tensor:
+        """The rows whose winner fits poorly, and not for noise alone."""
+        rows = (beam.scores[:, 0] < _CONVINCING).nonzero()[:, 0]
+        return (
+            rows[residual(self._level(), rows, beam.unit[rows, 0]).misfit > limit]
+            if len(rows)
+            else rows
+        )
+
+    def _on_detail(self, rows: Tensor) -> "Aligner":
+        return attrs.evolve(self, pairs=self.pairs.detail(rows))
+
+    def _reshifted(self, found: Tensor) -> Beam:
+        """The best of poses (B, K, P) and their half turns, each at its best shift in fine detail.
+
+        On lines of text or a brick wall, the coarse scan is often a line off, or upside down.
+        """
+        space, geometry = self.grid.space, self.geometry
+        level = WarpedLevel(geometry, space, self.pairs, _RESHIFT_SIDE, every_pixel=True)
+        half_turn = found.new_tensor([(p.period or 0) / 2 for p in space]) * self.free
+        turned = space.to_unit(space.wrap(space.from_unit(found[:, :1]) + half_turn))
+        unit = torch.cat([found, turned, self._still()], 1)
+        rows = torch.arange(len(unit), device=unit.device).repeat_interleave(unit.shape[1])
+        shift = in_pieces(level, functools.partial(_best_shift, level), rows, unit.flatten(0, 1))
+        dy, dx = (shift * shift.new_tensor(self.pairs.targets.frame)).unbind(1)
+        wanted = affine_matrix(dx=dx, dy=dy) @ geometry.matrix(space.from_unit(unit.flatten(0, 1)))
+        is_shift = self.grid.free([p.name for p in geometry.shifts(space)], unit.device)
+        moved = match_matrices(geometry, space, unit.flatten(0, 1), wanted, is_shift)
+        unit = torch.cat([found, moved.view_as(unit)], 1)
+        beam = Beam(self.grid, unit, torch.zeros_like(unit[..., 0])).scored(level)
+        return beam.best(FINALISTS, apart=0.05).refined(level, self.free, 3).best(FINALISTS)
+
+    def _still(self) -> Tensor:
+        """For each pair, the pose (B, 1, P) in range that is nearest to changing nothing."""
+        space, ratio = (
+            self.grid.space,
+            min(self.pairs.targets.frame) / min(self.pairs.sources.frame),
+        )
+        unit = space.to_unit(space.rescale(space.identity(self.free.device), 1.0, ratio))
+        return unit.clamp(0, 1).where(self.free, 0.5).expand(len(self.pairs.targets.images), 1, -1)
 
     def _scan(self, starts: int, fineness: float = 1.0) -> Beam:
         scan = Scan.plan(self.geometry, self.grid, self.pairs, fineness)
-        return self.descend(Beam.of(self.grid, scan.best(self.pairs, starts)), scan.side)
+        # Small moves are the commonest, and fine patterns hide them from the scan.
+        found = torch.cat(
+            [self.grid.space.from_unit(self._still()), scan.best(self.pairs, starts - 1)], 1
+        )
+        return self.descend(Beam.of(self.grid, found), scan.side)
 
     def descend(self, beam: Beam, coarsest: float) -> Beam:
         for depth, side in enumerate(sides(coarsest, min(self._finest, _CONTEST_SIDE))):
@@ -78,9 +134,7 @@ class Aligner:
         if self._finest <= _CONTEST_SIDE:
             return beam
         everything = torch.arange(len(beam.unit), device=beam.unit.device)
-        fine = (
-            self if self.pairs.on_paper else attrs.evolve(self, pairs=self.pairs.detail(everything))
-        )
+        fine = self if self.pairs.on_paper else self._on_detail(everything)
         for side in list(sides(_CONTEST_SIDE, self._finest))[1:]:
             beam = beam.refined(fine._level(side), self.free, 6, rivals=False)
         return beam

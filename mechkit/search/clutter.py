@@ -13,79 +13,93 @@ from mechkit.imaging import shape_of
 _SMALLEST_SIDE = 40  # below this, a speck cannot be told from a part of the symbol
 _FAINT = 0.22
 _MOST_LINES = 4
+_DOUBT = 0.6
 _NEIGHBOURS = np.ones((3, 3), bool)
 
 
 class Cleaned(NamedTuple):
-    """Ink (B, C, H, W) without specks; and without lines too, which a symbol itself may have."""
+    """Ink (C, H, W) with something erased that may, with this `doubt`, have been the symbol's."""
 
-    despeckled: Tensor
-    unruled: Tensor
-    has_line: Tensor
-    """(B,)"""
-    crosses_page: Tensor
-    """(B,): the line runs from edge to edge and far past the symbol, so it is surely stray."""
+    ink: Tensor
+    doubt: float
 
 
-def clean(ink: Tensor) -> Cleaned:
-    """Clean ink that is light on zero."""
-    flags = torch.zeros(2, len(ink), dtype=torch.bool)
-    if min(shape_of(ink)) < _SMALLEST_SIDE:
-        return Cleaned(ink, ink, *flags.to(ink.device))
-    despeckled = ink.cpu().numpy().copy()
-    unruled = despeckled.copy()
-    for row, (first, second) in enumerate(zip(despeckled, unruled, strict=True)):
-        first *= _is_content(first.max(0))
-        for count in range(_MOST_LINES):
-            crosses_page = _erase_line(second, second.max(0) if count else first.max(0))
-            if crosses_page is None:
+def cleanings(ink: Tensor) -> list[Cleaned]:
+    """Ways to clean ink (C, H, W) that is light on zero: the gentlest, then any that differ."""
+    image = ink.cpu().numpy()
+    found = [(image, 0.0)]
+    if min(shape_of(ink)) >= _SMALLEST_SIDE:
+        gently, firmly = _content_masks(image.max(0))
+        found = [(image * gently, 0.0)]
+        if (gently != firmly).any():
+            found.append((image * firmly, _DOUBT))
+        unruled = image.copy()
+        lines: list[bool] = []
+        while len(lines) < _MOST_LINES:
+            seen = unruled.max(0) if lines else image.max(0) * firmly
+            if (crosses_page := _erase_line(unruled, seen)) is None:
                 break
-            flags[0, row], flags[1, row] = True, crosses_page and (not count or flags[1, row])
-        second[:] = second * _is_content(second.max(0)) if flags[0, row] else first
-    images = (torch.from_numpy(array).to(ink.device) for array in (despeckled, unruled))
-    return Cleaned(next(images), next(images), flags[0].to(ink.device), flags[1].to(ink.device))
+            lines.append(crosses_page)
+        if lines:
+            found.append((unruled * _content_masks(unruled.max(0))[1], 0 if all(lines) else _DOUBT))
+    if (unfilled := _without_corners(image)) is not None:
+        found.append((unfilled, 0.0))
+    return [Cleaned(torch.from_numpy(array).to(ink), doubt) for array, doubt in found]
 
 
 def without_clutter(ink: Tensor) -> Tensor:
-    """Signed ink with its specks, and any line that is surely stray, set to zero."""
-    strength = ink.abs()
-    cleaned = clean(strength)
-    kept = cleaned.unruled.where(cleaned.crosses_page.view(-1, 1, 1, 1), cleaned.despeckled)
-    removed = strength - kept > _FAINT * strength.amax((1, 2, 3), keepdim=True)
-    if not removed.any():
+    """Signed ink (B, C, H, W) with whatever is surely stray set to zero."""
+    if min(shape_of(ink)) < _SMALLEST_SIDE:
         return ink
+    strength = ink.abs()
+    sure = ([way.ink for way in cleanings(image) if not way.doubt][-1] for image in strength)
+    kept = torch.stack(list(sure))
+    removed = strength - kept > _FAINT * strength.amax((1, 2, 3), keepdim=True)
     return (kept * ink.sign()).where(functional.max_pool2d(removed.float(), 3, 1, 1) > 0, ink)
 
 
-def _is_content(ink: Array) -> Array:
-    """Which pixels lie on or beside a mark that is neither faint, tiny, nor small and far off."""
+def _without_corners(image: Array) -> Array | None:
+    """The image without the fill that a rotation leaves in its corners, if it has such."""
+    corners = [0, 0, -1, -1], [0, -1, 0, -1]
+    if np.count_nonzero(image[:, *corners].max(0) > 0.5 * image.max()) < 3:
+        return None
     from scipy import ndimage  # slow to import
+
+    labels, _ = ndimage.label(image.max(0) > _FAINT * image.max(), _NEIGHBOURS)
+    fill = np.isin(labels, labels[corners]) & (labels > 0)
+    kept: Array = image * ~ndimage.maximum_filter(fill, 3)
+    return kept if kept.max() > _FAINT * image.max() else None
+
+
+def _content_masks(ink: Array) -> tuple[Array, Array]:
+    """The pixels on or beside marks that are neither faint, tiny, nor small and far off.
+
+    The second mask also drops marks narrower than the pen: most are specks, but some are dots.
+    """
+    from scipy import ndimage
 
     marked = ink > _FAINT * ink.max()
     labels, count = ndimage.label(marked, _NEIGHBOURS)
-    rows, columns = marked.nonzero()
-    if count > 1:
-        owner = labels[rows, columns] - 1
-        area, mass = np.bincount(owner), np.bincount(owner, ink[rows, columns])
-        main = mass.argmax()
-        body = labels == main + 1
-        outline = np.count_nonzero(body[1:] != body[:-1]) + np.count_nonzero(
-            body[:, 1:] != body[:, :-1]
-        )
-        pen = 2.5 * area[main] / max(outline, 1)
-        # A dot of the symbol is about as wide as its pen; a speck is narrower, or fainter.
-        keep = mass >= min(0.55 * pen**2, 0.03 * area[main]) * mass[main] / area[main]
-        major = mass >= 0.15 * mass[main]
-        if mass[major].sum() >= 0.6 * mass[keep].sum():  # one symbol, not a page of them
-            points = np.stack([rows, columns], 1)
-            centre = points[major[owner]].mean(0)
-            distance = np.linalg.norm(points - centre, axis=1)
-            keep &= major | (
-                np.bincount(owner, distance) / area <= 1.7 * distance[major[owner]].max()
-            )
-        marked[rows, columns] = keep[owner]
-    beside: Array = ndimage.maximum_filter(marked, 3)
-    return beside
+    if count <= 1:
+        beside = ndimage.maximum_filter(marked, 3)
+        return beside, beside
+    points = np.argwhere(marked)
+    owner = labels[marked] - 1
+    area, mass = np.bincount(owner), np.bincount(owner, ink[marked])
+    main = mass.argmax()
+    body = labels == main + 1
+    outline = sum(np.count_nonzero(np.diff(body, axis=axis)) for axis in (0, 1))
+    pen = 2.5 * area[main] / max(outline, 1)
+    # Each mark's mass, in dots of the main mark's pen and ink.
+    dots = mass / (min(0.55 * pen**2, 0.03 * area[main]) * mass[main] / area[main])
+    major = mass >= 0.15 * mass[main]
+    if mass[major].sum() >= 0.6 * mass[dots >= 1].sum():  # one symbol, not a page of them
+        distance = np.linalg.norm(points - points[major[owner]].mean(0), axis=1)
+        dots *= major | (np.bincount(owner, distance) / area <= 1.7 * distance[major[owner]].max())
+    gently, firmly = (
+        ndimage.maximum_filter(np.append(False, dots >= least)[labels], 3) for least in (0.3, 1)
+    )
+    return gently, firmly
 
 
 def _erase_line(image: Array, ink: Array) -> bool | None:

@@ -92,7 +92,9 @@ class GreyPairs:
     def source_factors(self, factor: float, matrices: Tensor) -> Iterator[tuple[float, Tensor]]:
         """Group poses by how far to reduce the source, to be as sharp as the reduced target."""
         finest = 16 * factor * min(self.targets.frame) / min(self.sources.frame)
-        for share, group in reductions(factor * magnification(matrices) / finest):
+        # An unreduced target may be sharper than its pitch allows, if it was warped plainly.
+        sharpness = factor * (1.3 if factor == 1 else 1)
+        for share, group in reductions(sharpness * magnification(matrices) / finest):
             yield finest * share, group
 
 
@@ -101,11 +103,20 @@ class WarpedLevel:
 
     free_tone = True
 
-    def __init__(self, geometry: Geometry, space: Space, pairs: GreyPairs, side: float) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        space: Space,
+        pairs: GreyPairs,
+        side: float,
+        every_pixel: bool = False,
+    ) -> None:
         self._geometry, self._space, self._pairs = geometry, space, pairs
         self._factor = min(1, side / mean_side(pairs.targets.frame))
         targets = pairs.targets.at(self._factor)
-        stride = math.ceil(mean_side(shape_of(targets)) / math.sqrt(_MAX_POINTS))
+        stride = (
+            1 if every_pixel else math.ceil(mean_side(shape_of(targets)) / math.sqrt(_MAX_POINTS))
+        )
         self.shape = targets[0, :, ::stride, ::stride].shape
         self.cost = self.shape.numel()
         self._targets = targets[:, 0, ::stride, ::stride].flatten(1)

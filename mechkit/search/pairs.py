@@ -47,7 +47,7 @@ def grey_pairs(
     both = _to_grey(reduced(sources, finest), reduced(targets, finest))
     source_paper, target_paper = papers = [Paper.fit(images) for images in both]
     is_on_paper = (
-        (source_paper.bare_border >= 0.97)
+        source_paper.has_margin
         & (target_paper.bare_border >= 0.7)
         & (source_paper.polarity == target_paper.polarity)
     )

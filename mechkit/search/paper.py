@@ -3,6 +3,7 @@
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of
 
@@ -64,9 +65,25 @@ class Paper:
         return cls(coefficients, polarity, bare_border, edge.median(1).values / contrast)
 
     @property
+    def has_margin(self) -> Tensor:
+        """Which images have paper all round their ink."""
+        return self.bare_border >= 0.97
+
+    @property
     def is_plain(self) -> Tensor:
         """Which images have paper at all: a clean one, or a grainy one that no ink reaches."""
-        return (self.roughness < 0.01) | (self.bare_border >= 0.97)
+        return (self.roughness < 0.01) | self.has_margin
+
+    @classmethod
+    def flat(cls, images: Tensor, polarity: float) -> "Paper":
+        """Paper of the images' lightest or darkest tone, for when ink covers their border."""
+        pixels = reduced(images, 2 * _THUMBNAIL).flatten(2)
+        order = (polarity * pixels.mean(1, keepdim=True)).argsort(2)
+        colour = pixels.take_along_dim(order[..., : 1 + order.shape[2] // 20], 2).mean(
+            2, keepdim=True
+        )
+        nothing = torch.zeros_like(colour[:, 0, 0])
+        return cls(functional.pad(colour, (0, 5)), nothing + polarity, nothing, nothing)
 
     def surface(self, shape: Shape) -> Tensor:
         """The background (B, C, H, W)."""
@@ -88,7 +105,7 @@ class Paper:
         ink = self.ink(images).abs()
         is_border = _border(shape_of(images), images.device)
         edge = ink.amax(1).flatten(1)[:, is_border]
-        grain = edge.kthvalue(edge.shape[1] // 2, 1).values.view(-1, 1, 1, 1)
+        grain = (edge.median(1).values * (self.bare_border > 0.5)).view(-1, 1, 1, 1)
         return (ink - torch.minimum(3.5 * grain, 0.3 * ink.amax((1, 2, 3), keepdim=True))).clamp(
             min=0
         )

@@ -15,12 +15,21 @@ RESOLUTION_TOLERANCE = 0.012
 
 @functools.lru_cache(maxsize=64)
 @torch.no_grad()
+def _tone_ratios(mechanism: Mechanism) -> Tensor:
+    """What two dim, flat greys (16, 3, 2) are multiplied by, under a spread of parameters."""
+    params = mechanism.space.from_unit(sobol(16, len(mechanism.space)))
+    flat = torch.ones(len(params), 3, DECLARED_SIDE, DECLARED_SIDE)
+    return torch.stack([mechanism.apply(g * flat, params).amax((2, 3)) / g for g in (0.15, 0.4)], 2)
+
+
 def alters_tone(mechanism: Mechanism) -> bool:
     """Whether the mechanism changes flat grey. If so, a search must not explain that away."""
-    flat = torch.linspace(0.2, 0.8, 16).view(-1, 1, 1, 1).repeat(1, 3, DECLARED_SIDE, DECLARED_SIDE)
-    params = mechanism.space.from_unit(sobol(len(flat), len(mechanism.space)))
-    change = mechanism.apply(flat, params).amax((2, 3)) - flat[:, :, 0, 0]
-    return bool(change.abs().max() > 0.01)
+    return bool((_tone_ratios(mechanism) - 1).abs().max() > 0.03)
+
+
+def scales_tone(mechanism: Mechanism) -> bool:
+    """Whether it does no more to flat grey than multiply it."""
+    return bool(_tone_ratios(mechanism).diff().abs().median() < 0.03)
 
 
 def resolution_gap(mechanism: Mechanism, images: Tensor, params: Tensor) -> float:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mechkit.imaging import TINY, smooth
 from mechkit.search.levels import Level
@@ -12,6 +13,7 @@ from mechkit.search.refine import in_pieces
 _FINE, _COARSE = 0.7, 3.0
 _NOISE_IN_DETAIL = 0.4  # the energy that noise adds to the detail, for each unit in the grain
 _MOST_NOISE = 0.5  # or any two grainy textures would match
+_ENOUGH_FOR_DIRECTIONS = 80**2
 
 
 class Residual(NamedTuple):
@@ -26,9 +28,7 @@ class Residual(NamedTuple):
     @property
     def misfit(self) -> Tensor:
         """The error that there would be with no noise."""
-        return ((self.error - self.noise).clamp(min=0) / (1 - self.noise).clamp(min=TINY)).clamp(
-            max=2
-        )
+        return ((self.error - self.noise).clamp(min=0) / (1 - self.noise)).clamp(max=2)
 
 
 def residual(level: Level, rows: Tensor, unit: Tensor) -> Residual:
@@ -47,16 +47,45 @@ def residual(level: Level, rows: Tensor, unit: Tensor) -> Residual:
             (weight * (band[:, 1] - gain * band[:, 0]).square()).sum(1) / (2 * theirs + TINY)
             for band in (detail, grain)
         )
+        noise = (_NOISE_IN_DETAIL * noise).clamp(max=_MOST_NOISE)
+        if weight.shape[1] >= _ENOUGH_FOR_DIRECTIONS:
+            both = (gain * detail[:, 0], detail[:, 1], weight)
+            error = error.maximum(_across_the_grain(*(x.unflatten(1, level.shape) for x in both)))
         shared = (weight * detail[:, 0] * detail[:, 1]).abs()
         area = shared.sum(1).square() / (shared.square().sum(1) + TINY**2)
         # With no detail to compare, nothing is explained.
-        return torch.stack(
-            [
-                error.where(ours * theirs > TINY, 1),
-                (_NOISE_IN_DETAIL * noise).clamp(max=_MOST_NOISE),
-                area,
-            ],
-            1,
-        )
+        return torch.stack([error.where(ours * theirs > TINY, 1), noise, area], 1)
 
     return Residual(*in_pieces(level, measure, rows, unit).unbind(1))
+
+
+def _across_the_grain(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
+    """The error in the direction that fits worst, as far as it exceeds that in the best.
+
+    Any two pages of text share their lines, and differ only along them.
+    """
+
+    def structure(images: Tensor) -> Tensor:
+        slopes = torch.stack(torch.gradient(images, dim=(2, 3)), 1).flatten(2)
+        return (slopes * weight.flatten(1)[:, None]) @ slopes.mT
+
+    energy = structure(first) + structure(second) + TINY * torch.eye(2, device=first.device)
+    ratio = torch.linalg.solve_ex(energy, structure(first - second)).result
+    (a, b), (c, d) = (row.unbind(1) for row in ratio.unbind(1))
+    return torch.sqrt(((a - d).square() + 4 * b * c).clamp(min=0))  # between its eigenvalues
+
+
+def repetition(images: Tensor) -> Tensor:
+    """How well (B,) the detail of each image matches itself at some other place nearby."""
+    detail = smooth(images, _FINE) - smooth(images, _COARSE)
+    lags = [
+        torch.arange(-(side // 3), side // 3 + 1, device=images.device) for side in images.shape[2:]
+    ]
+    padded = [side + side // 3 for side in images.shape[2:]]
+    power = torch.view_as_real(torch.fft.rfft2(detail, padded)).square().sum((1, 4))
+    products = torch.fft.irfft2(power, padded)
+    down, across = (1 - lag.abs() / side for lag, side in zip(lags, images.shape[2:], strict=True))
+    alike = products[:, lags[0]][:, :, lags[1]] / (products[:, :1, :1] + TINY)
+    is_peak = alike == functional.max_pool2d(alike, 3, 1, 1)
+    is_peak[:, len(down) // 2, len(across) // 2] = False
+    return torch.amax(alike * is_peak / (down[:, None] * across), (1, 2))

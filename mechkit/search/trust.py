@@ -20,9 +20,10 @@ from mechkit.search.levels import Level, RenderedLevel, WarpedLevel
 from mechkit.search.pairs import grey_pairs, same_channels
 from mechkit.search.probes import alters_tone
 from mechkit.search.refine import in_pieces
-from mechkit.search.residual import Residual, residual
+from mechkit.search.residual import Residual, repetition, residual
 
-_SIDE = 64
+_SIDE = 120
+_LOOSEST_SIDE = 32
 _RESAMPLING = 0.003  # the error that a change of resampler alone can cause
 _STEPS_IN_A_PIXEL = 0.6  # of a 28 px image
 
@@ -45,10 +46,14 @@ def assess(mechanism: Mechanism, sources: Tensor, targets: Tensor, candidates: T
     geometry = geometry_of(mechanism)
     if geometry and not grid.still:
         odds = targets.new_empty(len(targets), 2)
-        for rows, pairs in grey_pairs(sources, targets, 4 * _SIDE):
+        for rows, pairs in grey_pairs(sources, targets, 2 * _SIDE):
             odds[rows] = _log_odds(
                 partial(WarpedLevel, geometry, grid.space, pairs), grid, candidates[rows]
             )
+            if not pairs.on_paper and geometry.shifts(grid.space):
+                # The search keeps too few poses to meet each repeat of a pattern.
+                scenes = pairs.targets.at(_SIDE / mean_side(pairs.targets.frame))
+                odds[rows, 1] = odds[rows, 1].minimum(40 * (0.88 - repetition(scenes)))
     else:
         pyramids = Pyramid(sources), Pyramid(targets)
         free_tone = not alters_tone(mechanism)
@@ -68,7 +73,7 @@ def _log_odds(level_at: Callable[[float], Level], grid: Grid, candidates: Tensor
     allowed = (0.9 * (best.area + 1).log() - 7.2).clamp(-3.5, -0.8)
     related = 4 * (allowed - (best.misfit + _RESAMPLING).log())
     unique = 3 * (
-        _lead(level, level_at(_SIDE / 2), grid, candidates, best).clamp(min=1e-3).log() + 0.7
+        _lead(level, level_at(_LOOSEST_SIDE), grid, candidates, best).clamp(min=1e-3).log() + 0.7
     )
     return torch.stack([related, unique], 1)
 
@@ -94,8 +99,9 @@ def _lead(level: Level, coarse: Level, grid: Grid, candidates: Tensor, best: Res
 
 def _loosest_direction(level: Level, grid: Grid, rows: Tensor, unit: Tensor) -> Tensor:
     """The change (M, P) of one grid step that the prediction responds to least."""
-    # A parameter that moves nothing, like a gain, is no pose to be unsure of.
-    matters = grid.free(grid.moving, unit.device)
+    # A parameter that moves nothing, or whose whole range hardly shows, is no pose to doubt.
+    shows = [name for name, steps in zip(grid.space.names, grid.steps, strict=True) if steps >= 1.5]
+    matters = grid.free(set(shows) - grid.still, unit.device)
     step = grid.step_sizes(unit.device) * matters
 
     def weakest(rows: Tensor, unit: Tensor) -> Tensor:

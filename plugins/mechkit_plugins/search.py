@@ -135,8 +135,11 @@ class _SearchGallery:
         mechanism, class_count = self.tools.mechanism, evidence.score.shape[1]
         # So many poses are covered only thinly, so a few references are each searched afresh.
         afresh = len(self.poses) == _MAX_POSES and len(self.kept) <= _FEW
-        top = evidence.score.topk(class_count if afresh else min(_CONTENDERS, class_count))
-        in_reach = 1 - top.values <= _REFINE_WITHIN * (1 - top.values[:, :1]) + 0.1
+        # A lone reference fits badly between grid poses, so more of the runners-up get a chance.
+        rank = self.bases.shape[2]
+        most, slack = _CONTENDERS + 8 // rank, 0.1 + 0.3 / rank
+        top = evidence.score.topk(class_count if afresh else min(most, class_count))
+        in_reach = 1 - top.values <= _REFINE_WITHIN * (1 - top.values[:, :1]) + slack
         rows, ranks = ((in_reach | afresh) & (top.values > 0)).nonzero().unbind(1)
         if not len(rows):
             return
@@ -148,14 +151,21 @@ class _SearchGallery:
             projections = torch.einsum("md,krd->mkr", self._view(queries, params), self.bases[0])
             score = projections[torch.arange(len(rows)), chosen[1]].square().sum(1)
         else:
-            score = self._overlap_score(sources, queries, params)
+            score = self._overlap_score(sources, queries, params, afresh)
         evidence.params[chosen] = params
         evidence.score[chosen] = score.maximum(evidence.score[chosen])
 
-    def _overlap_score(self, sources: Tensor, queries: Tensor, params: Tensor) -> Tensor:
-        """How alike a reconstruction and its query are, as far as the reference reaches."""
+    def _overlap_score(
+        self, sources: Tensor, queries: Tensor, params: Tensor, afresh: bool
+    ) -> Tensor:
+        """How alike a reconstruction and its query are, as far as the reference reaches.
+
+        Among a few photographs, a grey query is compared in grey.
+        """
         covered = self.tools.mechanism.coverage(sources, params, shape_of(queries))
-        both = self.tools.renderer(sources, params), queries
+        rebuilt = self.tools.renderer(sources, params)
+        is_grey = (queries == queries[:, :1]).flatten(1).all(1).view(-1, 1, 1, 1)
+        both = rebuilt.mean(1, keepdim=True).where(is_grey & afresh, rebuilt), queries
         rebuilt, seen = (self.embed(images * covered) for images in both)
         # The edge that the two now share would pass for likeness.
         edge = self.embed(covered / 2) * (covered.amin((1, 2, 3)) == 0)[:, None]

@@ -21,7 +21,8 @@ def _frustum(lower: Floats, upper: Floats) -> trimesh.Trimesh:
         for rear, front, half, height in (lower, upper)
         for x, side in itertools.product((rear, front), (-1, 1))
     ]
-    return trimesh.Trimesh(np.array(corners), process=False).convex_hull
+    hull: trimesh.Trimesh = trimesh.convex.convex_hull(np.array(corners))
+    return hull
 
 
 class Car:

@@ -1,0 +1,70 @@
+"""The paper that a collection of symbols lies on, and the ink of each image on it."""
+
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from mechkit.imaging import TINY, mean_side, reduced, shape_of
+from mechkit.search.clutter import Cleaned, cleanings
+from mechkit.search.paper import Paper
+
+WORKING_SIDE = 256
+_ENOUGH_INK = 250  # pixels, for a symbol's shape to show
+_LARGEST_SIDE = 1536
+
+
+def _tones(image: Tensor) -> Tensor:
+    """Grey (H, W), stretched from 0 to 1."""
+    grey = image[0].mean(0)
+    return (grey - grey.min()) / (grey.max() - grey.min()).clamp(min=TINY)
+
+
+@attrs.frozen(eq=False)
+class Sheet:
+    colour: Tensor
+    """(C, 1, 1)"""
+    polarity: float
+    """1 where the ink is lighter than the paper, and -1 where it is darker."""
+
+    @classmethod
+    def of(cls, references: Sequence[Tensor]) -> "Sheet | None":
+        """The usual paper of references, each (1, C, H, W), or None if they are scenes."""
+        papers, tones = list(map(Paper.fit, references)), list(map(_tones, references))
+        is_two_tone = torch.stack([((t - 0.5).abs() > 0.3).float().mean() > 0.75 for t in tones])
+        if (torch.cat([paper.is_plain for paper in papers]) | is_two_tone).float().mean() < 0.7:
+            return None
+        sure = [paper for paper in papers if paper.has_margin]
+        if len(sure) < 0.3 * len(papers):
+            # Cropped to their ink, they are taken as dark on light unless mostly edged in dark.
+            edges = torch.stack([torch.cat([t[0], t[-1], t[:, 0], t[:, -1]]).mean() for t in tones])
+            sure = [Paper.flat(image, 1 if edges.mean() < 0.28 else -1) for image in references]
+        colour = torch.cat([paper.surface((1, 1)) for paper in sure]).median(0).values
+        return cls(
+            colour.clamp(0, 1), float(torch.cat([paper.polarity for paper in sure]).median())
+        )
+
+    def inks(self, images: Tensor, side: float = WORKING_SIDE) -> list[list[Cleaned]]:
+        """For each image, the ways to read its ink, the likeliest first."""
+        pixels = reduced(images, side)
+        paper = Paper.fit(pixels)
+        strokes = paper.strokes(pixels)
+        ways = list(map(cleanings, strokes))
+
+        # Where ink or a rotation's fill covers the border, the fit takes that for the paper.
+        inked = strokes.amax(1) > 0.3 * strokes.amax((1, 2, 3))[:, None, None]
+        is_crowded = ~paper.has_margin | (inked.float().mean((1, 2)) > 0.35)
+        is_rough = ~paper.has_margin & (paper.roughness > 0.05)
+        is_doubtful = (
+            is_rough | (paper.bare_border < 0.6) | (is_crowded & (paper.polarity != self.polarity))
+        )
+        for row in is_doubtful.nonzero()[:, 0].tolist():
+            image = pixels[row, None]
+            ways[row] = cleanings(Paper.flat(image, self.polarity).strokes(image)[0]) + ways[row]
+
+        # A small symbol on a large page needs a closer look.
+        if side < min(_LARGEST_SIDE, mean_side(shape_of(images))):
+            for row in (inked.sum((1, 2)) < _ENOUGH_INK).nonzero()[:, 0].tolist():
+                [ways[row]] = self.inks(images[row, None], 2.5 * side)
+        return ways
