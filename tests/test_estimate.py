@@ -149,9 +149,11 @@ def test_a_blank_is_flagged_and_the_rest_are_answered(glyphs):
     assert (results[1].params, results[1].score, results[1].matrix) == (None, None, None)
 
 
+@pytest.mark.parametrize("side", [28, 64, 96, 160])
 @pytest.mark.parametrize("character", "OHX+")
-def test_a_symmetric_shape_has_no_sure_pose(character):
+def test_a_symmetric_shape_has_no_sure_pose(character, side):
     shape = np.minimum(symbols.reference(character), symbols.reference(character)[::-1, ::-1])
+    shape = cv2.resize(shape, (side, side), interpolation=cv2.INTER_AREA)
     assert one(shape, moved(shape, 25)).status == "ambiguous"
 
 

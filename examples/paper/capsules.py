@@ -161,7 +161,7 @@ def in_engine(store, schedule):
         queries = warped_pairs(upright, ranges, np.random.default_rng(0)).targets
         paper = {"schedule": schedule}
         models = {
-            "capsule": capsules(store, mechanism, mechanism),
+            "capsule": capsules(store, mechanism, mechanism, steps=10_000),
             "cnn-pair": store.model(
                 f"engine-cnn-{mechanism}",
                 mechanism,
@@ -198,7 +198,9 @@ def run(store, schedule):
     models = {
         "shift2": shift_model(store, 2),
         "shift4": shift_model(store, 4),
-        "affine": capsules(store, "affine", "perturbation", settings={"move_source": False}),
+        "affine": capsules(
+            store, "affine", "perturbation", steps=10_000, settings={"move_source": False}
+        ),
         "brightness": capsules(store, "brightness", "brightness", steps=6000),
         "viewpoint": capsules(
             store,

@@ -99,8 +99,8 @@ class Framer:
         centre = content.new_zeros(len(content), 2)
         if self.sheet:
             mass = content.amax(1).flatten(1)
-            mass = (mass / mass.amax(1, keepdim=True).clamp(min=TINY) - 0.1).clamp(0, 0.4) + TINY
-            mass = mass / mass.sum(1, keepdim=True)
+            mass = (mass / mass.amax(1, keepdim=True).clamp(min=TINY) - 0.1).clamp(0, 0.4)
+            mass = mass / mass.sum(1, keepdim=True).clamp(min=TINY)
             points = pixel_centres(shape_of(content), frame, content.device)[:2]
             if self._shifts:
                 centre = mass @ points.T
@@ -108,7 +108,7 @@ class Framer:
                 is_beyond = points.abs().amax(0) > min(frame) / 2
                 zoom = zoom.where(mass[:, is_beyond].sum(1) < 0.02, self.size / max(frame))
             else:
-                variance = mass @ points.square().sum(0) - centre.square().sum(1)
+                variance = (mass * (points - centre[..., None]).square().sum(1)).sum(1)
                 zoom = self.size / _RADII_A_SIDE / variance.clamp(min=1).sqrt()
         dx, dy = (-zoom[:, None] * centre).unbind(1)
         matrices = affine_matrix(xx=zoom, yy=zoom, dx=dx, dy=dy)

@@ -24,11 +24,14 @@ class Residual(NamedTuple):
     """The part of the error that noise accounts for."""
     area: Tensor
     """How many pixels carry the detail."""
+    lopsided: Tensor
+    """In large images, how much worse the error is along one direction than across it."""
 
     @property
     def misfit(self) -> Tensor:
         """The error that there would be with no noise."""
-        return ((self.error - self.noise).clamp(min=0) / (1 - self.noise)).clamp(max=2)
+        excess = self.error.maximum(self.lopsided) - self.noise
+        return (excess.clamp(min=0) / (1 - self.noise)).clamp(max=2)
 
 
 def residual(level: Level, rows: Tensor, unit: Tensor) -> Residual:
@@ -48,18 +51,19 @@ def residual(level: Level, rows: Tensor, unit: Tensor) -> Residual:
             for band in (detail, grain)
         )
         noise = (_NOISE_IN_DETAIL * noise).clamp(max=_MOST_NOISE)
+        lopsided = torch.zeros_like(error)
         if weight.shape[1] >= _ENOUGH_FOR_DIRECTIONS:
             both = (gain * detail[:, 0], detail[:, 1], weight)
-            error = error.maximum(_across_the_grain(*(x.unflatten(1, level.shape) for x in both)))
+            lopsided = _lopsidedness(*(x.unflatten(1, level.shape) for x in both))
         shared = (weight * detail[:, 0] * detail[:, 1]).abs()
         area = shared.sum(1).square() / (shared.square().sum(1) + TINY**2)
         # With no detail to compare, nothing is explained.
-        return torch.stack([error.where(ours * theirs > TINY, 1), noise, area], 1)
+        return torch.stack([error.where(ours * theirs > TINY, 1), noise, area, lopsided], 1)
 
     return Residual(*in_pieces(level, measure, rows, unit).unbind(1))
 
 
-def _across_the_grain(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
+def _lopsidedness(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
     """The error in the direction that fits worst, as far as it exceeds that in the best.
 
     Any two pages of text share their lines, and differ only along them.

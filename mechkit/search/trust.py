@@ -93,7 +93,9 @@ def _lead(level: Level, coarse: Level, grid: Grid, candidates: Tensor, best: Res
     errors = torch.full_like(rivals[..., 0], 10.0)
     if is_rival.any():
         errors[is_rival] = residual(level, is_rival.nonzero()[:, 0], rivals[is_rival]).error
-    chance = (best.error - best.noise).clamp(min=0) + 0.1 * best.noise + _RESAMPLING
+    # The jagged edges of a large, sharp image favour its own pose even if its shape does not.
+    aliasing = _RESAMPLING * (1 if level.shape.numel() <= 32**2 else 4)
+    chance = (best.error - best.noise).clamp(min=0) + 0.1 * best.noise + aliasing
     return (errors.amin(1) - best.error) / chance
 
 

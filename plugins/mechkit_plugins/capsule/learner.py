@@ -41,7 +41,7 @@ def _paper_sizes(action: Action, task: Task) -> Sizes:
 class Capsule(Learner[CapsuleNetwork]):
     name = "capsule"
 
-    steps: int = attrs.field(default=10_000, validator=_COUNT)
+    steps: int = attrs.field(default=20_000, validator=_COUNT)
     batch: int = attrs.field(default=128, validator=_COUNT)
     learning_rate: float | None = attrs.field(default=None, validator=optional(ge(0.0)))
     capsules: int | None = attrs.field(default=None, validator=optional(_COUNT))

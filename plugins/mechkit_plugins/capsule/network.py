@@ -127,7 +127,8 @@ class CapsuleNetwork(nn.Module):
             sums.float().transpose(0, 1).split([self.action.outputs, 1, self._sizes.spare], 2)
         )
         if self._scales:
-            numbers = 4 * functional.softplus(numbers) * level[:, 0]
+            # Held near the image's own brightness, so that only presence can silence a capsule.
+            numbers = (3 + 2 * numbers.sigmoid()) * level[:, 0]
         return Capsules(self.action.pose(numbers), presence[..., 0].sigmoid(), spare)
 
     def generate(self, capsules: Capsules, matrices: Tensor) -> Tensor:
