@@ -102,6 +102,13 @@ def test_a_half_pixel_shift_neither_overshoots_nor_wraps():
     assert np.abs(row - [0, 0, 0, 0, 128, 255, 255, 255, 128, 0, 0, 0]).max() <= 1
 
 
+def test_a_large_image_is_warped_in_strips_without_seams():
+    image = torch.rand(1, 1, 1501, 1500)
+    assert torch.allclose(
+        run("translation", image, 0, 3)[..., 3:, :], image[..., :-3, :], atol=1e-3
+    )
+
+
 def test_gain_multiplies_then_clips():
     image = torch.tensor([0.2, 0.8]).view(1, 1, 1, 2)
     assert run("brightness", image, 1.5).flatten().tolist() == pytest.approx([0.3, 1])

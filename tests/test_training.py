@@ -146,15 +146,20 @@ def test_a_model_from_the_future_asks_for_an_upgrade():
         mechkit.load_model("m")
 
 
+def fingerprint(model):
+    waves = (torch.arange(8 * 784.0).view(8, 1, 28, 28) ** 1.1 / 7).sin().clamp(min=0)
+    if model.roles.embedding:
+        return model.roles.embedding(waves)[0, :16]
+    if model.roles.renderer:
+        return model.roles.renderer(waves, torch.ones(8, 2))[0, 0, 8]
+    return model.roles.estimator(waves, waves.roll(2, 3)).params.flatten()
+
+
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
 def test_released_model_files_open_and_answer_as_they_did(path):
-    roles, wanted = (
-        mechkit.load_model(path, "cpu").roles,
-        json.loads(path.with_suffix(".json").read_text()),
-    )
-    ramp = torch.linspace(0, 1, 784).view(1, 1, 28, 28)
-    found = roles.embedding(ramp) if roles.embedding else roles.estimator(ramp, ramp.mT).params
-    assert found.flatten()[:8].tolist() == pytest.approx(wanted, rel=0.05, abs=1e-3)
+    """Never remake these files: a change that breaks one needs a migration."""
+    wanted = torch.tensor(json.loads(path.with_suffix(".json").read_text()))
+    assert (fingerprint(mechkit.load_model(path, "cpu")) - wanted).norm() < 0.1 * wanted.norm()
 
 
 def test_bundled_models_are_small_and_saw_only_noise():

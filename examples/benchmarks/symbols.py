@@ -10,8 +10,6 @@ from PIL import Image, ImageDraw, ImageFont
 # Families that differ by a stroke or a hook. None turns into another when rotated.
 KNOWN = "EFLTPRBDCGOQUJVYKXAHÞΓΠΣΩΨΦ4"
 UNKNOWN = "ĐŁƑÇŲҠЖЯƁ¥ΔΞЦ₽ħ&5?"
-# For tuning: no figure in the docs uses these.
-OTHER_KNOWN, OTHER_UNKNOWN = "abcefghijkmrstvwxy237→±≤%£ßø", "āçđĥłŕšŧýþ8$€µ¶§"
 
 
 def symbol(character, font="DejaVuSans", side=160):

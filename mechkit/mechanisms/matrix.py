@@ -9,6 +9,8 @@ from torch import Tensor
 from mechkit.imaging import Shape, pixel_centres, reductions, resize, scaled_shape, shape_of
 from mechkit.mechanisms.base import Mechanism
 
+_PIXELS_AT_ONCE = 2**21
+
 
 def affine_matrix(
     xx: Tensor | float = 1.0,
@@ -67,6 +69,17 @@ def locate(matrices: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def warp(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
     """Bilinear warp by matrices about the centres; zero where no source pixel lands."""
+    height, width = shape
+    if height > 1 and height * width > _PIXELS_AT_ONCE:  # or the grid would dwarf the image
+        top, one = height // 2, matrices.new_ones(())
+        halves = ((height - top) / 2, top), (-top / 2, height - top)
+        return torch.cat(
+            [
+                warp(images, affine_matrix(one, dy=dy) @ matrices, (rows, width))
+                for dy, rows in halves
+            ],
+            2,
+        )
     # Building the grid here takes a third of the time of kornia's `warp_perspective`.
     with torch.autocast(images.device.type, enabled=False):
         to_source = to_grid(matrices.to(images.dtype), shape_of(images))

@@ -64,9 +64,8 @@ class SearchEstimator:
         for rows, pairs in grey_pairs(sources, targets):
             aligner = Aligner(geometry, grid, pairs, free)
             if starts is None:
-                beam = self._reranked(aligner.search(self._retry), sources, targets, rows).best(
-                    FINALISTS
-                )
+                beam = aligner.search(self._retry)
+                beam = self._reranked(beam, sources, targets, rows).best(FINALISTS)
             else:
                 beam = aligner.descend(starts.select(rows), DECLARED_SIDE)
             found = found.replacing(rows, aligner.polish(beam))
@@ -96,12 +95,8 @@ class SearchEstimator:
         for depth, side in enumerate(sides(DECLARED_SIDE, min(full, _FINEST_RENDERED))):
             beam = beam.refined(level(side), free, 8, rivals=depth < 2)
             if depth == 0 and starts is None:
-                beam = self._reranked(
-                    beam.best(STARTS),
-                    sources.images,
-                    targets.images,
-                    torch.arange(len(beam.unit), device=device),
-                )
+                rows = torch.arange(len(beam.unit), device=device)
+                beam = self._reranked(beam.best(STARTS), sources.images, targets.images, rows)
             beam = beam.best(FINALISTS)
         return beam
 

@@ -60,8 +60,8 @@ def estimate(
 
     prepared = for_each_size(model.mechanism, ranges, prepare)
 
-    def names(index: int) -> dict[str, str]:
-        return {"source": sources.names[index % len(sources)], "target": targets.names[index]}
+    def names(index: int) -> tuple[str, str]:
+        return sources.names[index % len(sources)], targets.names[index]
 
     def measure(indices: list[int], source: Tensor, target: Tensor) -> list[Estimate]:
         mechanism, estimator = prepared(target)
@@ -73,7 +73,8 @@ def estimate(
         return results
 
     def unreadable(index: int, error: UnreadableImageError) -> Estimate:
-        return Estimate(**names(index), status="unreadable", error=str(error))  # type: ignore[arg-type]
+        source, target = names(index)
+        return Estimate(source=source, target=target, status="unreadable", error=str(error))
 
     rows = map_batches(
         [sources, targets], measure, unreadable, model.device, ranks().share(len(targets))
@@ -86,7 +87,7 @@ def _measure(
     estimator: Estimator,
     sources: Tensor,
     targets: Tensor,
-    names: list[dict[str, str]],
+    names: list[tuple[str, str]],
 ) -> list[Estimate]:
     candidates = estimator(sources, targets).params
     related, unique, in_range = assess(mechanism, sources, targets, candidates)
@@ -96,21 +97,21 @@ def _measure(
     blank = is_blank(sources) | is_blank(targets)
     columns = torch.stack([blank, related, unique, in_range], 1).tolist()
     space = mechanism.space
-    return [
-        Estimate(source=name["source"], target=name["target"], status="blank")
-        if is_empty
-        else Estimate(
-            source=name["source"],
-            target=name["target"],
-            status=_status(related, unique, inside),
+
+    def result(row: int) -> Estimate:
+        (source, target), (is_empty, related, unique, in_range) = names[row], columns[row]
+        if is_empty:
+            return Estimate(source=source, target=target, status="blank")
+        return Estimate(
+            source=source,
+            target=target,
+            status=_status(related, unique, in_range),
             score=related * unique,
             params=space.named(params[row]),
             matrix=None if matrices is None else matrices[row],
         )
-        for row, (name, (is_empty, related, unique, inside)) in enumerate(
-            zip(names, columns, strict=True)
-        )
-    ]
+
+    return [result(row) for row in range(len(names))]
 
 
 def _status(related: float, unique: float, in_range: float) -> Status:

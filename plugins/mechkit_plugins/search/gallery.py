@@ -1,4 +1,4 @@
-"""The default verifier: embed the query under every pose, and compare with each class at once.
+"""References prepared for the search.
 
 A class is the subspace that its references' embeddings span, so a query may be explained by a
 blend of them, and the cost of a query hardly grows with their number.
@@ -13,41 +13,24 @@ from mechkit import (
     Embedding,
     Evidence,
     Gallery,
-    Grid,
-    MechkitError,
     References,
     SearchEstimator,
     Tools,
-    Verifier,
-    hookimpl,
-    resize,
     shape_of,
-    standardised,
 )
+from mechkit_plugins.search.likeness import overlap_likeness, subspace, thumbnail_likeness
 
-_RANK = 48
-_RIDGE = 0.4
-_MAX_VIEWS = 160
-_MAX_POSES = 2048
+MAX_POSES = 2048
+MAX_VIEWS = 160  # with more poses than this, thumbnails choose which to embed
 _SHORTLIST = 48
-_PROTOTYPES = 256
-_MAX_FEATURE_VALUES = 2**27
 _CONTENDERS = 3
-_FEW = 64
 _REFINE_WITHIN = 1.3
-
-
-def _subspace(features: Tensor) -> Tensor:
-    """A basis (A, rank, D) for features (A, n, D), each axis shrunk by how little it is used."""
-    _, strengths, axes = torch.linalg.svd(features, full_matrices=False)
-    energy = strengths[:, :_RANK].square()
-    ridge = _RIDGE * (1 - 1 / features.shape[1]) * (features.shape[1] / 200) ** 0.5
-    basis: Tensor = axes[:, :_RANK] * (energy / (energy + ridge + 1e-6)).sqrt()[..., None]
-    return basis
+_FEW = 64
+_VALUES_AT_ONCE = 2**24
 
 
 @attrs.frozen
-class _SearchGallery:
+class SearchGallery:
     references: References
     tools: Tools
     embed: Embedding
@@ -67,7 +50,7 @@ class _SearchGallery:
 
     @bases.default
     def _bases(self) -> Tensor:
-        bases = [_subspace(self.features[:, members]) for members in self.members]
+        bases = [subspace(self.features[:, members]) for members in self.members]
         rank = max(basis.shape[1] for basis in bases)
         return torch.stack([functional.pad(b, (0, 0, 0, rank - b.shape[1])) for b in bases], 1)
 
@@ -75,15 +58,18 @@ class _SearchGallery:
         return attrs.evolve(self, kept=kept)
 
     def verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
-        piece = 128 if queries.is_cpu else 2048
+        projections = min(len(self.poses), MAX_VIEWS) * self.bases.shape[1:3].numel()
+        piece = max(1, min(128, _VALUES_AT_ONCE // projections)) * (1 if queries.is_cpu else 16)
         found = map(self._verify, queries.split(piece), hypotheses.split(piece))
         return Evidence(*map(torch.cat, zip(*found, strict=True)))
 
     def _verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
         poses = self.poses.expand(len(queries), -1, -1)
         if self.tools.mechanism.invertible:
-            if len(self.poses) > _MAX_VIEWS:
-                poses = self._shortlist(queries)
+            if len(self.poses) > MAX_VIEWS:
+                images = self.references.images[self.kept]
+                likeness = thumbnail_likeness(self.tools.mechanism, self.poses, queries, images)
+                poses = self.poses[likeness.topk(_SHORTLIST).indices]
             views = self._view(queries.repeat_interleave(poses.shape[1], 0), poses.flatten(0, 1))
             views = views.unflatten(0, poses.shape[:2])
             projections = torch.einsum("bad,krd->bakr", views, self.bases[0])
@@ -116,25 +102,11 @@ class _SearchGallery:
             nearest.append(members[likeness.argmax(1)])
         return torch.stack(nearest, 1)
 
-    def _shortlist(self, queries: Tensor) -> Tensor:
-        """The poses (B, S, P) under which a thumbnail of each query looks most like a reference."""
-        mechanism, side = self.tools.mechanism, 10
-        images = self.references.images[self.kept]
-        prototypes = resize(images[:: len(images) // _PROTOTYPES + 1], (side, side))
-        prototypes = standardised(prototypes.flatten(1))
-        poses = mechanism.space.rescale(self.poses, side / queries.shape[-1])
-        best = []
-        for thumbnail in resize(queries, (side, side)):
-            undone = mechanism.unapply(thumbnail.expand(len(poses), -1, -1, -1), poses)
-            likeness = standardised(undone.flatten(1)) @ prototypes.T
-            best.append(likeness.amax(1).topk(_SHORTLIST).indices)
-        return self.poses[torch.stack(best)]
-
     def _refine(self, queries: Tensor, evidence: Evidence) -> None:
         """Fit the pose of each leading class to its reference, and score it there."""
         mechanism, class_count = self.tools.mechanism, evidence.score.shape[1]
         # So many poses are covered only thinly, so a few references are each searched afresh.
-        afresh = len(self.poses) == _MAX_POSES and len(self.kept) <= _FEW
+        afresh = len(self.poses) == MAX_POSES and len(self.kept) <= _FEW
         # A lone reference fits badly between grid poses, so more of the runners-up get a chance.
         rank = self.bases.shape[2]
         most, slack = _CONTENDERS + 8 // rank, 0.1 + 0.3 / rank
@@ -151,55 +123,11 @@ class _SearchGallery:
             projections = torch.einsum("md,krd->mkr", self._view(queries, params), self.bases[0])
             score = projections[torch.arange(len(rows)), chosen[1]].square().sum(1)
         else:
-            score = self._overlap_score(sources, queries, params, afresh)
+            rebuilt = self.tools.renderer(sources, params)
+            if afresh:  # a grey copy of a photograph is compared in grey
+                is_grey = (queries == queries[:, :1]).flatten(1).all(1).view(-1, 1, 1, 1)
+                rebuilt = rebuilt.mean(1, keepdim=True).where(is_grey, rebuilt)
+            covered = mechanism.coverage(sources, params, shape_of(queries))
+            score = overlap_likeness(self.embed, rebuilt, queries, covered)
         evidence.params[chosen] = params
         evidence.score[chosen] = score.maximum(evidence.score[chosen])
-
-    def _overlap_score(
-        self, sources: Tensor, queries: Tensor, params: Tensor, afresh: bool
-    ) -> Tensor:
-        """How alike a reconstruction and its query are, as far as the reference reaches.
-
-        Among a few photographs, a grey query is compared in grey.
-        """
-        covered = self.tools.mechanism.coverage(sources, params, shape_of(queries))
-        rebuilt = self.tools.renderer(sources, params)
-        is_grey = (queries == queries[:, :1]).flatten(1).all(1).view(-1, 1, 1, 1)
-        both = rebuilt.mean(1, keepdim=True).where(is_grey & afresh, rebuilt), queries
-        rebuilt, seen = (self.embed(images * covered) for images in both)
-        # The edge that the two now share would pass for likeness.
-        edge = self.embed(covered / 2) * (covered.amin((1, 2, 3)) == 0)[:, None]
-        rebuilt, seen = (
-            functional.normalize(x - edge * (x * edge).sum(1, keepdim=True))
-            for x in (rebuilt, seen)
-        )
-        likeness = (rebuilt * seen).sum(1).clamp(min=0).square()
-        return likeness * (covered.mean((1, 2, 3)) / 0.4).clamp(max=1) ** 0.25
-
-
-class Search(Verifier):
-    name = "search"
-
-    def prepare(self, references: References, tools: Tools) -> Gallery:
-        embed, mechanism, images = tools.embedding, tools.mechanism, references.images
-        if embed is None:
-            raise MechkitError("This model has no embedding to search. Use --verifier pairwise.")
-        grid = Grid.of(mechanism).fitted(shape_of(images), shape_of(images))
-        if mechanism.invertible:
-            poses = grid.poses(grid.space.names, _MAX_POSES).to(images.device)
-            features = embed(images)[None]
-        else:
-            affordable = _MAX_FEATURE_VALUES // (len(images) * embed(images[:1]).shape[1])
-            poses = grid.poses(grid.space.names, max(1, min(_MAX_VIEWS, affordable))).to(
-                images.device
-            )
-            features = torch.stack(
-                [embed(tools.renderer(images, pose.expand(len(images), -1))) for pose in poses]
-            )
-        kept = torch.ones_like(references.classes, dtype=torch.bool)
-        return _SearchGallery(references, tools, embed, poses, features, kept)
-
-
-@hookimpl
-def mechkit_verifiers() -> list[Verifier]:
-    return [Search()]
