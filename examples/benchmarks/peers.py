@@ -72,7 +72,7 @@ def log_polar(source, target):
     radius, shape = side // 2, (360, 4 * side)
 
     def spectrum(image):
-        filtered = difference_of_gaussians(image, 0.5, side / 8) * window("hann", image.shape)
+        filtered = difference_of_gaussians(image, 0.5, 1) * window("hann", image.shape)
         magnitude = np.abs(np.fft.fftshift(np.fft.fft2(filtered)))
         centre = np.array(image.shape) // 2
         return warp_polar(magnitude, centre, radius=radius, output_shape=shape, scaling="log")[:180]
@@ -82,7 +82,7 @@ def log_polar(source, target):
     )
     scale = np.exp(stretch * np.log(radius) / shape[1])
     turned = warp(source, similarity((angle, scale, 0, 0), source.shape), source.shape)
-    (dy, dx), *_ = phase_cross_correlation(target, turned, upsample_factor=10, normalization=None)
+    (dy, dx), *_ = phase_cross_correlation(target, turned, upsample_factor=10)
     return similarity((angle, scale, dx, dy), source.shape)
 
 
