@@ -159,7 +159,7 @@ def in_engine(store, schedule):
     classifier, rows = store.classifier(), {}
     for mechanism, ranges in (("translation", SHIFTED), ("rotation", ROTATION)):
         queries = warped_pairs(upright, ranges, np.random.default_rng(0)).targets
-        paper = {"schedule": schedule}
+        paper = {"schedule": schedule, "identifier_steps": 1000}
         models = {
             "capsule": capsules(store, mechanism, mechanism, steps=10_000),
             "cnn-pair": store.model(

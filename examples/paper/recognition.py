@@ -15,10 +15,11 @@ REFERENCE_COUNTS = (1, 5, 10, 30)
 
 
 def paper_model(store, schedule, data):
-    steps = {"bernoulli": 4000, "noise": 2000}[data] if schedule == "short" else None
     settings = {"schedule": schedule}
+    if (schedule, data) == ("short", "bernoulli"):  # as in the paper, both networks train alike
+        settings |= {"steps": 4000, "identifier_steps": 4000}
     return store.model(
-        f"interpretnet-{data}", "rotation", data, learner="cnn-pair", settings=settings, steps=steps
+        f"interpretnet-{data}", "rotation", data, learner="cnn-pair", settings=settings
     )
 
 

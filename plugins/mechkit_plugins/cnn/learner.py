@@ -37,6 +37,7 @@ from mechkit_plugins.cnn.network import (
 from mechkit_plugins.cnn.pairs import PaperPairs, denormalise, normalise
 
 _PIECE = 32
+_SHORT_IDENTIFIER = 80
 _LOGIT_LIMIT = 15.0
 
 
@@ -46,7 +47,11 @@ class _PaperLearner(Learner[InterpretNetwork]):
 
     schedule: str = attrs.field(default="short", validator=in_(("short", "published")))
     steps: int | None = attrs.field(default=None, validator=optional([instance_of(int), ge(1)]))
-    """For each network; by default, the schedule's own number."""
+    """By default, the schedule's own number."""
+    identifier_steps: int | None = attrs.field(
+        default=None, validator=optional([instance_of(int), ge(1)])
+    )
+    """Few on the short schedule: trained for long, it knows only exact copies, not their kind."""
     identifier: bool = attrs.field(default=True, validator=instance_of(bool))
     colour: bool = attrs.field(default=False, validator=instance_of(bool))
     """See colour, with the widths that the paper has for CIFAR-10, at eight times the cost."""
@@ -103,7 +108,9 @@ class _PaperLearner(Learner[InterpretNetwork]):
 
         stages = [self._stage("estimator", estimator, regress, images)]
         if identifier is not None:
-            stages.append(self._stage("identifier", identifier, identify, images))
+            stage = self._stage("identifier", identifier, identify, images)
+            steps = min(stage.steps, _SHORT_IDENTIFIER) if self.schedule == "short" else stage.steps
+            stages.append(attrs.evolve(stage, steps=self.identifier_steps or steps))
         return stages
 
     def _stage(
