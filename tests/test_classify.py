@@ -224,6 +224,17 @@ def test_a_classifier_needs_no_references(alphabet):
     assert len(list(robust.parameters())) == len(list(model.parameters()))
 
 
+def test_undone_views_of_a_scene_have_no_flat_corners():
+    corners = []
+
+    def spy(views):
+        corners.append(float(views[..., :4, :4].std((2, 3)).min()))
+        return views.mean((2, 3))
+
+    mechkit.Robust(spy)(torch.rand(1, 3, 64, 64))
+    assert min(corners) > 0.05
+
+
 def test_a_classifier_gets_its_own_size_preprocessing_and_class_order(alphabet):
     images, labels, model = alphabet
 

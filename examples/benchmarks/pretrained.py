@@ -1,14 +1,15 @@
 """A pretrained ImageNet network on rotated photographs. It needs `transformers` and downloads."""
 
-import numpy as np
+from collections import Counter
+
 import skimage.data
 from PIL import Image
 
 import mechkit
 from examples.resnet import classifier
 
-PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "stereo_motorcycle")
-ANGLES = range(-165, 180, 30)
+PHOTOGRAPHS = ("astronaut", "camera", "chelsea", "coffee", "rocket", "stereo_motorcycle")
+ANGLES = range(-150, 180, 60)
 
 
 def crop(image, angle):
@@ -22,21 +23,22 @@ def measure():
     loaded = [getattr(skimage.data, name)() for name in PHOTOGRAPHS]
     images = [Image.fromarray(x[0] if isinstance(x, tuple) else x) for x in loaded]
 
-    def labels(angles, low, high):
-        queries = [crop(image, angle) for image in images for angle in angles]
-        found = mechkit.classify(
-            queries, None, "rotation", classifier=classifier, ranges={"angle": (low, high)}
-        )
-        return np.array([result.label for result in found]).reshape(len(images), -1)
+    def answers(image, angles, reach):
+        queries, ranges = [crop(image, angle) for angle in angles], {"angle": (-reach, reach)}
+        return mechkit.classify(queries, None, "rotation", classifier=classifier, ranges=ranges)
 
-    upright = labels([0], 0, 0)
-    kept = [(labels(ANGLES, *reach) == upright).sum(1) for reach in ((0, 0), (-180, 180))]
-    return [
-        [name, str(label), int(a), int(b)]
-        for name, (label,), a, b in zip(PHOTOGRAPHS, upright, *kept, strict=True)
-    ]
+    def tally(results):
+        counts = Counter(result.label for result in results)
+        return ", ".join(f"{label} {count}" for label, count in counts.most_common())
+
+    rows = []
+    for name, image in zip(PHOTOGRAPHS, images, strict=True):
+        [upright] = answers(image, [0], 0)
+        turned = (tally(answers(image, ANGLES, reach)) for reach in (0, 180))
+        rows.append([name, f"{upright.label} ({upright.score:.2f})", *turned])
+    return rows
 
 
 def run(store):
-    header = ["Photograph", "Upright answer", f"Kept alone, of {len(ANGLES)}", "Kept with mechkit"]
+    header = ["Photograph", "Upright", f"At {len(ANGLES)} angles, alone", "With mechkit"]
     store.table("pretrained", header, store.result("pretrained", measure))

@@ -67,15 +67,15 @@ def locate(matrices: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     return landed[:, :2] / landed[:, 2:], landed[:, 2:]
 
 
-def warp(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
-    """Bilinear warp by matrices about the centres; zero where no source pixel lands."""
+def warp(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros") -> Tensor:
+    """Bilinear warp by matrices about the centres; `padding` fills where no pixel lands."""
     height, width = shape
     if height > 1 and height * width > _PIXELS_AT_ONCE:  # or the grid would dwarf the image
         top, one = height // 2, matrices.new_ones(())
         halves = ((height - top) / 2, top), (-top / 2, height - top)
         return torch.cat(
             [
-                warp(images, affine_matrix(one, dy=dy) @ matrices, (rows, width))
+                warp(images, affine_matrix(one, dy=dy) @ matrices, (rows, width), padding)
                 for dy, rows in halves
             ],
             2,
@@ -86,7 +86,7 @@ def warp(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
         spots, _ = locate(to_source, pixel_centres(shape, shape, images.device))
         x, y = spots.view(len(spots), 2, *shape).unbind(1)
         return remap(
-            images, x, y, padding_mode="zeros", align_corners=False, normalized_coordinates=True
+            images, x, y, padding_mode=padding, align_corners=False, normalized_coordinates=True
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +12,11 @@ from mechkit.host import get_mechanism
 from mechkit.imaging import fill_frame, on_own_background, shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
+from mechkit.mechanisms.matrix import MatrixMechanism, invert, warp
 from mechkit.mechanisms.parameters import Ranges
 from mechkit.recognition.classifier import as_classifier
 from mechkit.search.grid import Grid
+from mechkit.search.paper import Paper
 
 _MAX_VIEWS = 48
 
@@ -41,15 +42,22 @@ class Robust(nn.Module):
         self.model = self.classifier.model  # a submodule, so `to` and `parameters` reach it
         self._poses = _views(self.mechanism)
 
-    def _undo(self, pose: Tensor, images: Tensor) -> Tensor:
-        return self.mechanism.unapply(images, pose.expand(len(images), -1))
+    def _view(self, images: Tensor, pose: Tensor, is_plain: Tensor) -> Tensor:
+        """Paper goes on past the frame. A scene is mirrored: flat corners would look like a rim."""
+        mechanism, params = self.mechanism, pose.expand(len(images), -1)
+        view = on_own_background(lambda batch: mechanism.unapply(batch, params), images)
+        if is_plain.all() or not isinstance(mechanism, MatrixMechanism):
+            return view
+        mirrored = warp(images, invert(mechanism.matrix(params)), shape_of(images), "reflection")
+        return view.where(is_plain.view(-1, 1, 1, 1), mirrored)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.classifier.size:
             images = fill_frame(images, self.classifier.size)
         space, shape = self.mechanism.space, shape_of(images)
         poses = space.fitted(shape, shape).from_unit(self._poses).to(images)
-        views = (on_own_background(partial(self._undo, pose), images) for pose in poses)
+        is_plain = Paper.fit(images.detach().float()).is_plain
+        views = (self._view(images, pose, is_plain) for pose in poses)
         logits = torch.stack([self.classifier(view) for view in views])
         # One softmax over all views and classes: a view counts for as much as it is decisive.
         return (logits - logits.mean(2, keepdim=True)).logsumexp(0).log_softmax(1)
