@@ -1,7 +1,6 @@
 """A pretrained ImageNet network on rotated photographs. It needs `transformers` and downloads."""
 
-from collections import Counter
-
+import numpy as np
 import skimage.data
 from PIL import Image
 
@@ -9,36 +8,40 @@ import mechkit
 from examples.resnet import classifier
 
 PHOTOGRAPHS = ("astronaut", "camera", "chelsea", "coffee", "rocket", "stereo_motorcycle")
-ANGLES = range(-150, 180, 60)
+CROPS = 25  # of each
+SURE = 0.8
 
 
-def crop(image, angle):
-    """The largest central square that shows no corner at any angle."""
-    side = int(min(image.size) / 2**0.5)
-    left, top = ((length - side) // 2 for length in image.size)
-    return image.rotate(angle, Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
+def crops(image, rng):
+    """A random square, upright and at a random angle. Neither shows a corner of the photograph."""
+    reach = rng.uniform(0.35, 0.5) * min(image.size)
+    x, y = (rng.uniform(reach, length - reach) for length in image.size)
+    box = tuple(np.round([x, y, x, y] + reach / 2**0.5 * np.array([-1, -1, 1, 1])))
+    turned = image.rotate(rng.uniform(-180, 180), Image.Resampling.BICUBIC, center=(x, y))
+    return image.crop(box), turned.crop(box)
 
 
 def measure():
-    loaded = [getattr(skimage.data, name)() for name in PHOTOGRAPHS]
-    images = [Image.fromarray(x[0] if isinstance(x, tuple) else x) for x in loaded]
-
-    def answers(image, angles, reach):
-        queries, ranges = [crop(image, angle) for angle in angles], {"angle": (-reach, reach)}
+    def answers(queries, reach):
+        ranges = {"angle": (-reach, reach)}
         return mechkit.classify(queries, None, "rotation", classifier=classifier, ranges=ranges)
 
-    def tally(results):
-        counts = Counter(result.label for result in results)
-        return ", ".join(f"{label} {count}" for label, count in counts.most_common())
-
-    rows = []
-    for name, image in zip(PHOTOGRAPHS, images, strict=True):
-        [upright] = answers(image, [0], 0)
-        turned = (tally(answers(image, ANGLES, reach)) for reach in (0, 180))
-        rows.append([name, f"{upright.label} ({upright.score:.2f})", *turned])
-    return rows
+    rng, rows = np.random.default_rng(0), []
+    for name in PHOTOGRAPHS:
+        loaded = getattr(skimage.data, name)()
+        image = Image.fromarray(loaded[0] if isinstance(loaded, tuple) else loaded)
+        upright, turned = zip(*(crops(image, rng) for _ in range(CROPS)), strict=True)
+        # An answer that the network doubts when upright is none to keep.
+        sure = [
+            (r.label, t)
+            for r, t in zip(answers(upright, 0), turned, strict=True)
+            if r.score >= SURE
+        ]
+        kept = [sum(answers(t, reach)[0].label == label for label, t in sure) for reach in (0, 180)]
+        rows.append([name, len(sure), *kept])
+    return [*rows, ["All", *np.sum([row[1:] for row in rows], 0).tolist()]]
 
 
 def run(store):
-    header = ["Photograph", "Upright", f"At {len(ANGLES)} angles, alone", "With mechkit"]
+    header = ["Photograph", "Sure upright answers", "Kept when rotated", "Kept with mechkit"]
     store.table("pretrained", header, store.result("pretrained", measure))
