@@ -25,6 +25,7 @@ def test_pairs():
         "Digits, noisy": pairs.noisy(digits, 0.1, rng),
         "Crops": crops,
         "Crops, noisy": pairs.noisy(crops, 0.03, rng),
+        "Crops, both noisy": pairs.noisy(crops, 0.03, rng, both=True),
     }
 
 

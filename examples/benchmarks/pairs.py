@@ -81,14 +81,14 @@ def crop_pairs(count, ranges, rng, side=64, names=PHOTOGRAPHS):
     return PairSet(np.stack(sources), np.stack(targets), params, matrices)
 
 
-def noisy(pairs, sigma, rng):
-    """The pairs with a gain of 0.6 to 1.2 on the target, and Gaussian noise on both images."""
-    gain = rng.uniform(0.6, 1.2, (len(pairs.targets), 1, 1))
-    sources, targets = (
-        (images + rng.normal(0, sigma, images.shape)).clip(0, 1).astype("float32")
-        for images in (pairs.sources, pairs.targets * gain)
-    )
-    return pairs._replace(sources=sources, targets=targets)
+def noisy(pairs, sigma, rng, both=False):
+    """The pairs with a gain of 0.6 to 1.2 and Gaussian noise on the target; or noise on `both`."""
+
+    def grainy(images):
+        return (images + rng.normal(0, sigma, images.shape)).clip(0, 1).astype("float32")
+
+    targets = grainy(pairs.targets * rng.uniform(0.6, 1.2, (len(pairs.targets), 1, 1)))
+    return pairs._replace(sources=grainy(pairs.sources) if both else pairs.sources, targets=targets)
 
 
 def solved(found, pairs):

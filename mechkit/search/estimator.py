@@ -13,7 +13,7 @@ from mechkit.search.align import FINALISTS, STARTS, Aligner, sides
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, RenderedLevel
-from mechkit.search.pairs import grey_pairs, same_channels
+from mechkit.search.pairs import denoised, grey_pairs, same_channels
 from mechkit.search.probes import alters_tone
 
 _MAX_BANK = 2048
@@ -62,7 +62,7 @@ class SearchEstimator:
         free = grid.free(grid.moving, targets.device)
         found = Beam.of(grid, targets.new_ones(len(targets), FINALISTS, len(grid.space)))
         for rows, pairs in grey_pairs(sources, targets):
-            aligner = Aligner(geometry, grid, pairs, free)
+            aligner = Aligner(geometry, grid, denoised(pairs) if starts is None else pairs, free)
             if starts is None:
                 beam = aligner.search(self._retry)
                 beam = self._reranked(beam, sources, targets, rows).best(FINALISTS)

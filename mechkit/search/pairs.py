@@ -5,10 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mechkit.imaging import Pyramid, reduced, shape_of, with_channels
+from mechkit.imaging import Pyramid, reduced, shape_of, smooth, with_channels
 from mechkit.search.clutter import without_clutter
 from mechkit.search.levels import GreyPairs
 from mechkit.search.paper import Paper
+
+_MOST_DENOISED = 160  # a pyramid averages the noise of larger images away
 
 
 def same_channels(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,6 +39,21 @@ def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
     stride = max(1, min(shape_of(images)) // 256)
     spread, mean = torch.std_mean(images[..., ::stride, ::stride], (2, 3), keepdim=True)
     return (images if on_paper else images - mean) / spread.clamp(min=1e-5)
+
+
+def denoised(pairs: GreyPairs) -> GreyPairs:
+    """Small, grainy scenes, smoothed. Interpolated noise would pull a fit towards half pixels."""
+    both = pairs.sources, pairs.targets
+    if pairs.on_paper or max(max(shape_of(pyramid.images)) for pyramid in both) > _MOST_DENOISED:
+        return pairs
+    first, second = ((p.images - smooth(p.images, 0.7)).abs().mean((1, 2, 3)) for p in both)
+    sigma = (1.8 * first.maximum(second).sqrt()).clamp(max=1.5).view(-1, 1, 1, 1)
+    rows = (sigma.flatten() > 0.55).nonzero()[:, 0]
+    sources, targets = (
+        Pyramid(p.images.index_copy(0, rows, smooth(p.images[rows], sigma[rows])), p.frame)
+        for p in both
+    )
+    return GreyPairs(sources, targets, on_paper=False)
 
 
 def grey_pairs(
