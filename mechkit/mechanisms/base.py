@@ -48,6 +48,8 @@ class Transformation(abc.ABC):
 
     def with_ranges(self, ranges: Ranges, side: int = DECLARED_SIDE) -> Self:
         """A copy with other ranges, given in the pixels of an image with this shorter side."""
+        if not ranges:
+            return self  # what was measured of it stays cached
         changed = copy.copy(self)
         changed.parameters = self.space.with_ranges(self.space.declared(ranges, side)).parameters
         return changed

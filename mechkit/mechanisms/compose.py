@@ -122,7 +122,7 @@ class Geometry:
     def pixel_matrix(self, params: Tensor, source: Shape, target: Shape) -> Tensor:
         return in_pixels(self.matrix(params), source, target)
 
-    def shifts(self, space: Space) -> list[Parameter]:
+    def shifts(self, space: Space) -> list[str]:
         """The free parameters that only translate, provided that they span the plane."""
         middle = torch.full((len(space) + 1, len(space)), 0.5)
         middle[1:] += torch.eye(len(space)) / 4
@@ -131,7 +131,7 @@ class Geometry:
         only_shifts = (change[..., :2] == 0).flatten(1).all(1) & change.flatten(1).any(1)
         if torch.linalg.matrix_rank(change[only_shifts, :2, 2]) < 2:
             return []
-        return list(itertools.compress(space, only_shifts.tolist()))
+        return list(itertools.compress(space.names, only_shifts.tolist()))
 
 
 def geometry_of(mechanism: Mechanism) -> Geometry | None:

@@ -64,7 +64,7 @@ class Framer:
     @functools.cached_property
     def _shifts(self) -> list[str]:
         geometry = geometry_of(self.mechanism)
-        return [p.name for p in geometry.shifts(self.mechanism.space)] if geometry else []
+        return geometry.shifts(self.mechanism.space) if geometry else []
 
     @functools.cached_property
     def _zoom(self) -> str | None:
@@ -81,7 +81,7 @@ class Framer:
         return self.mechanism.with_ranges(ranges)
 
     def read(self, images: Tensor) -> list[list[Reading]]:
-        """Each image's readings: the plainest first, then any others that clutter allows."""
+        """Each image's readings: the likeliest first, then any others that clutter allows."""
         frame, images = shape_of(images), with_channels(images, self.channels)
         if self.sheet is None:
             return [[reading] for reading in self._frame(reduced(images, WORKING_SIDE), frame)]

@@ -11,6 +11,7 @@ from mechkit.errors import MechkitError
 from mechkit.imaging import Shape, fill_frame
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import affine_matrix, invert, warp_reduced
+from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.recognition.classifier import Classifier
 from mechkit.recognition.framing import Reading
 from mechkit.recognition.library import Library
@@ -61,7 +62,7 @@ class Proposer:
         params = library.framer.unframed(params, library.matrices[reference], queries)
         frames = params.new_tensor([library.frames[n] for n in reference.tolist()])
         sides = params.new_tensor([min(reading.frame) for reading in readings])
-        declared = mechanism.space.rescale(params, 28 / sides, frames.amin(1) / sides)
+        declared = mechanism.space.rescale(params, DECLARED_SIDE / sides, frames.amin(1) / sides)
         steps = Grid.of(mechanism).distance(declared, mechanism.space.identity(params.device))
         upright = _UPRIGHT_WEIGHT * proposed + _UPRIGHT_BONUS - _COST_OF_A_STEP * steps
         geometry = geometry_of(mechanism)

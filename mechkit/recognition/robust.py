@@ -72,8 +72,8 @@ def _views(mechanism: Mechanism) -> Tensor:
     space, geometry = grid.space, geometry_of(mechanism)
     searched = list(space.names)
     if geometry and math.prod(grid.counts(searched)) > _MAX_VIEWS:
-        borne = [*geometry.shifts(space), *(p for p in space if p.unit == "zoom")]
-        searched = [p.name for p in space if p not in borne] or searched
+        borne = [*geometry.shifts(space), *(p.name for p in space if p.unit == "zoom")]
+        searched = [name for name in space.names if name not in borne] or searched
     unit = space.to_unit(grid.poses(searched, _MAX_VIEWS))
     still = space.to_unit(space.identity(unit.device)).clamp(0, 1)
     return unit.where(grid.free(searched, unit.device), still)

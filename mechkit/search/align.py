@@ -66,7 +66,7 @@ class Aligner:
         if retry and not self.pairs.on_paper and len(rows := self._unexplained(beam, _CLOSE)):
             detail = self._on_detail(rows)
             unit = torch.cat([beam.unit[rows], detail._scan(2 * STARTS, 1.25).unit], 1)
-            both = Beam(self.grid, unit, torch.zeros_like(unit[..., 0]))
+            both = Beam.unscored(self.grid, unit)
             scores = both.scored(detail._level()).scores
             scores += both.scored(self._level(), rows=rows).scores / 2
             beam = beam.replacing(rows, Beam(self.grid, unit, scores / 1.5).best(FINALISTS))
@@ -101,27 +101,24 @@ class Aligner:
         shift = in_pieces(level, functools.partial(_best_shift, level), rows, unit.flatten(0, 1))
         dy, dx = (shift * shift.new_tensor(self.pairs.targets.frame)).unbind(1)
         wanted = affine_matrix(dx=dx, dy=dy) @ geometry.matrix(space.from_unit(unit.flatten(0, 1)))
-        is_shift = self.grid.free([p.name for p in geometry.shifts(space)], unit.device)
+        is_shift = self.grid.free(geometry.shifts(space), unit.device)
         moved = match_matrices(geometry, space, unit.flatten(0, 1), wanted, is_shift)
         unit = torch.cat([found, moved.view_as(unit)], 1)
-        beam = Beam(self.grid, unit, torch.zeros_like(unit[..., 0])).scored(level)
+        beam = Beam.unscored(self.grid, unit).scored(level)
         return beam.best(FINALISTS, apart=0.05).refined(level, self.free, 3).best(FINALISTS)
 
     def _still(self) -> Tensor:
         """For each pair, the pose (B, 1, P) in range that is nearest to changing nothing."""
-        space, ratio = (
-            self.grid.space,
-            min(self.pairs.targets.frame) / min(self.pairs.sources.frame),
-        )
+        space = self.grid.space
+        ratio = min(self.pairs.targets.frame) / min(self.pairs.sources.frame)
         unit = space.to_unit(space.rescale(space.identity(self.free.device), 1.0, ratio))
         return unit.clamp(0, 1).where(self.free, 0.5).expand(len(self.pairs.targets.images), 1, -1)
 
     def _scan(self, starts: int, fineness: float = 1.0) -> Beam:
         scan = Scan.plan(self.geometry, self.grid, self.pairs, fineness)
         # Small moves are the commonest, and fine patterns hide them from the scan.
-        found = torch.cat(
-            [self.grid.space.from_unit(self._still()), scan.best(self.pairs, starts - 1)], 1
-        )
+        still = self.grid.space.from_unit(self._still())
+        found = torch.cat([still, scan.best(self.pairs, starts - 1)], 1)
         return self.descend(Beam.of(self.grid, found), scan.side)
 
     def descend(self, beam: Beam, coarsest: float) -> Beam:

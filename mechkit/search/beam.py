@@ -25,7 +25,11 @@ class Beam:
 
     @classmethod
     def of(cls, grid: Grid, params: Tensor) -> "Beam":
-        return cls(grid, grid.space.to_unit(params), torch.zeros_like(params[..., 0]))
+        return cls.unscored(grid, grid.space.to_unit(params))
+
+    @classmethod
+    def unscored(cls, grid: Grid, unit: Tensor) -> "Beam":
+        return cls(grid, unit, torch.zeros_like(unit[..., 0]))
 
     @property
     def params(self) -> Tensor:

@@ -44,10 +44,10 @@ class Scan:
         space, device = grid.space, pairs.targets.images.device
         source, target = pairs.sources.frame, pairs.targets.frame
         shifts = geometry.shifts(space)
-        turned = set(grid.moving) - {p.name for p in shifts}
+        turned = set(grid.moving) - set(shifts)
         # The ends of a long image move further for the same step.
         poses = grid.poses(turned, _MAX_POSES, fineness * math.sqrt(max(target) / min(target)))
-        is_shift = torch.tensor([p in shifts for p in space])
+        is_shift = grid.free(shifts, poses.device)
         corners = space.from_unit(sobol(64, len(space)).round())
         moved = geometry.matrix(corners.where(is_shift, poses[:, None][:: len(poses) // 8 + 1]))
         still = geometry.matrix(poses[:: len(poses) // 8 + 1])[:, None]

@@ -27,9 +27,7 @@ def for_each_size(
 
     Unless a range is in pixels, every size shares one call.
     """
-    if not ranges:
-        once = functools.cache(lambda: prepare(mechanism))
-        return lambda _: once()
+    ranges = ranges or {}
     in_pixels = mechanism.space.declared(ranges, 1) != mechanism.space.declared(ranges, 2)
 
     @functools.lru_cache(maxsize=8)
