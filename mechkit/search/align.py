@@ -14,6 +14,7 @@ from mechkit.mechanisms.matrix import affine_matrix
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
 from mechkit.search.levels import GreyPairs, Level, WarpedLevel
+from mechkit.search.pairs import denoised, grain
 from mechkit.search.refine import in_pieces, match_matrices
 from mechkit.search.residual import residual
 from mechkit.search.scan import Scan
@@ -22,7 +23,8 @@ STARTS = 8
 FINALISTS = 3
 _CONTEST_SIDE = 120  # rivals are followed up to this size, and only the winner beyond it
 _CONVINCING = 2.3
-_CLOSE, _FAR = 0.1, 0.3  # misfits
+CLOSE, _FAR = 0.1, 0.3  # misfits
+_GRAINY = 0.3
 _RESHIFT_SIDE = 300
 
 
@@ -61,9 +63,25 @@ class Aligner:
         return WarpedLevel(self.geometry, self.grid.space, self.pairs, side)
 
     def search(self, retry: bool) -> Beam:
-        """The finalists of a global search. Pairs that fit poorly get more, on their detail."""
+        """The finalists of a global search. With `retry`, hard pairs get more work."""
+        source, target = both = grain(self.pairs)
+        smoothed = attrs.evolve(self, pairs=denoised(self.pairs, both))
+        beam = smoothed._search(retry)
+        if retry and len(rows := (target > _GRAINY).nonzero()[:, 0]):
+            beam = beam.replacing(rows, smoothed._settled(beam, rows))
+            # Against a clean source, smoothing only loses detail once the pose is near.
+            if len(rows := rows[source[rows] < 0.7 * target[rows]]):
+                beam = beam.replacing(rows, self._settled(beam, rows))
+        return beam
+
+    def _settled(self, beam: Beam, rows: Tensor) -> Beam:
+        """Some rows, refined for as long as faint images need."""
+        level = attrs.evolve(self, pairs=self.pairs.select(rows))._level()
+        return beam.select(rows).refined(level, self.free, 10).best(FINALISTS)
+
+    def _search(self, retry: bool) -> Beam:
         beam = self._scan(STARTS)
-        if retry and not self.pairs.on_paper and len(rows := self._unexplained(beam, _CLOSE)):
+        if retry and not self.pairs.on_paper and len(rows := self._unexplained(beam, CLOSE)):
             detail = self._on_detail(rows)
             unit = torch.cat([beam.unit[rows], detail._scan(2 * STARTS, 1.25).unit], 1)
             both = Beam.unscored(self.grid, unit)
@@ -78,11 +96,11 @@ class Aligner:
     def _unexplained(self, beam: Beam, limit: float) -> Tensor:
         """The rows whose winner fits poorly, and not for noise alone."""
         rows = (beam.scores[:, 0] < _CONVINCING).nonzero()[:, 0]
-        return (
-            rows[residual(self._level(), rows, beam.unit[rows, 0]).misfit > limit]
-            if len(rows)
-            else rows
-        )
+        return rows[self.misfit(beam, rows) > limit] if len(rows) else rows
+
+    def misfit(self, beam: Beam, rows: Tensor) -> Tensor:
+        """Of the winners in these rows."""
+        return residual(self._level(), rows, beam.unit[rows, 0]).misfit
 
     def _on_detail(self, rows: Tensor) -> "Aligner":
         return attrs.evolve(self, pairs=self.pairs.detail(rows))

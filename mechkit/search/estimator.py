@@ -9,16 +9,17 @@ from mechkit.interfaces import Candidates, Embedding
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry, geometry_of
 from mechkit.mechanisms.parameters import DECLARED_SIDE
-from mechkit.search.align import FINALISTS, STARTS, Aligner, sides
+from mechkit.search.align import CLOSE, FINALISTS, STARTS, Aligner, sides
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
-from mechkit.search.levels import Level, RenderedLevel
-from mechkit.search.pairs import denoised, grey_pairs, same_channels
+from mechkit.search.levels import GreyPairs, Level, RenderedLevel
+from mechkit.search.pairs import Greys, same_channels
 from mechkit.search.probes import alters_tone
 
 _MAX_BANK = 2048
 _FINEST_RENDERED = 128
 _EMBEDDING_WEIGHT = 0.5
+_EXACT = 0.02  # a misfit
 
 
 class SearchEstimator:
@@ -59,16 +60,33 @@ class SearchEstimator:
         self, geometry: Geometry, grid: Grid, sources: Tensor, targets: Tensor, starts: Beam | None
     ) -> Beam:
         """Find the parameters that the matrix depends on."""
-        free = grid.free(grid.moving, targets.device)
+        free, greys = grid.free(grid.moving, targets.device), Greys(sources, targets)
+
+        def solve(rows: Tensor, pairs: GreyPairs) -> Beam:
+            aligner = Aligner(geometry, grid, pairs, free)
+            if starts is not None:
+                return aligner.polish(aligner.descend(starts.select(rows), DECLARED_SIDE))
+            beam = self._reranked(aligner.search(self._retry), sources, targets, rows)
+            return aligner.polish(beam.best(FINALISTS))
+
+        def misfit(pairs: GreyPairs, beam: Beam, rows: Tensor) -> Tensor:
+            return Aligner(geometry, grid, pairs, free).misfit(beam, rows)
+
         found = Beam.of(grid, targets.new_ones(len(targets), FINALISTS, len(grid.space)))
-        for rows, pairs in grey_pairs(sources, targets):
-            aligner = Aligner(geometry, grid, denoised(pairs) if starts is None else pairs, free)
-            if starts is None:
-                beam = aligner.search(self._retry)
-                beam = self._reranked(beam, sources, targets, rows).best(FINALISTS)
-            else:
-                beam = aligner.descend(starts.select(rows), DECLARED_SIDE)
-            found = found.replacing(rows, aligner.polish(beam))
+        for rows, pairs in greys.likeliest():
+            beam = solve(rows, pairs)
+            found = found.replacing(rows, beam)
+            doubtful = greys.is_doubtful[rows].nonzero()[:, 0]
+            if not (self._retry and len(doubtful)):
+                continue
+            as_ink = misfit(pairs, beam, doubtful)
+            rows, as_ink = rows[doubtful][as_ink > _EXACT], as_ink[as_ink > _EXACT]
+            if len(rows):
+                scenes = greys.read(rows, on_paper=False)
+                beam = solve(rows, scenes)
+                as_scene = misfit(scenes, beam, torch.arange(len(rows), device=rows.device))
+                is_better = as_scene < (as_ink / 2).clamp(max=CLOSE)
+                found = found.replacing(rows[is_better], beam.select(is_better))
         return found
 
     def _fit(

@@ -41,41 +41,52 @@ def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
     return (images if on_paper else images - mean) / spread.clamp(min=1e-5)
 
 
-def denoised(pairs: GreyPairs) -> GreyPairs:
-    """Small, grainy scenes, smoothed. Interpolated noise would pull a fit towards half pixels."""
-    both = pairs.sources, pairs.targets
-    if pairs.on_paper or max(max(shape_of(pyramid.images)) for pyramid in both) > _MOST_DENOISED:
+def grain(pairs: GreyPairs) -> Tensor:
+    """How grainy (2, B) the sources and targets are, if they are small scenes."""
+    both = pairs.sources.images, pairs.targets.images
+    if pairs.on_paper or max(max(shape_of(images)) for images in both) > _MOST_DENOISED:
+        return both[0].new_zeros(2, len(both[0]))
+    return torch.stack([(images - smooth(images, 0.7)).abs().mean((1, 2, 3)) for images in both])
+
+
+def denoised(pairs: GreyPairs, grain: Tensor) -> GreyPairs:
+    """Grainy pairs, smoothed. Interpolated noise would pull a fit towards half pixels."""
+    sigma = (1.8 * grain.amax(0).sqrt()).clamp(max=1.5).view(-1, 1, 1, 1)
+    if not len(rows := (sigma.flatten() > 0.55).nonzero()[:, 0]):
         return pairs
-    first, second = ((p.images - smooth(p.images, 0.7)).abs().mean((1, 2, 3)) for p in both)
-    sigma = (1.8 * first.maximum(second).sqrt()).clamp(max=1.5).view(-1, 1, 1, 1)
-    rows = (sigma.flatten() > 0.55).nonzero()[:, 0]
     sources, targets = (
         Pyramid(p.images.index_copy(0, rows, smooth(p.images[rows], sigma[rows])), p.frame)
-        for p in both
+        for p in (pairs.sources, pairs.targets)
     )
     return GreyPairs(sources, targets, on_paper=False)
 
 
-def grey_pairs(
-    sources: Tensor, targets: Tensor, finest: int = 1024
-) -> Iterator[tuple[Tensor, GreyPairs]]:
-    """Split a batch into the rows that are ink on paper and those that are whole scenes."""
-    frames = shape_of(sources), shape_of(targets)
-    both = _to_grey(reduced(sources, finest), reduced(targets, finest))
-    source_paper, target_paper = papers = [Paper.fit(images) for images in both]
-    is_on_paper = (
-        source_paper.has_margin
-        & (target_paper.bare_border >= 0.7)
-        & (source_paper.polarity == target_paper.polarity)
-    )
-    for on_paper in is_on_paper.unique().tolist():
-        rows = (is_on_paper == on_paper).nonzero()[:, 0]
+class Greys:
+    """A batch of pairs in grey, which can be read as ink on paper or as whole scenes."""
+
+    def __init__(self, sources: Tensor, targets: Tensor, finest: int = 1024) -> None:
+        self._frames = shape_of(sources), shape_of(targets)
+        self._images = _to_grey(reduced(sources, finest), reduced(targets, finest))
+        self._papers = source, target = [Paper.fit(images) for images in self._images]
+        self._is_on_paper = (
+            source.has_margin & (target.bare_border >= 0.7) & (source.polarity == target.polarity)
+        )
+        self.is_doubtful = self._is_on_paper & ~source.is_spotless
+        """(B,): read as ink on paper, though the paper may be a quiet part of a scene."""
+
+    def likeliest(self) -> Iterator[tuple[Tensor, GreyPairs]]:
+        """The rows that look like scenes and those that look like ink, each read so."""
+        for on_paper in self._is_on_paper.unique().tolist():
+            rows = (self._is_on_paper == on_paper).nonzero()[:, 0]
+            yield rows, self.read(rows, on_paper)
+
+    def read(self, rows: Tensor, on_paper: bool) -> GreyPairs:
         chosen = [
             without_clutter(paper.ink(images)[rows]) if on_paper else images[rows]
-            for images, paper in zip(both, papers, strict=True)
+            for images, paper in zip(self._images, self._papers, strict=True)
         ]
         source, target = (
             Pyramid(_unit_variance(images, on_paper), frame)
-            for images, frame in zip(chosen, frames, strict=True)
+            for images, frame in zip(chosen, self._frames, strict=True)
         )
-        yield rows, GreyPairs(source, target, on_paper)
+        return GreyPairs(source, target, on_paper)

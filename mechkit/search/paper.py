@@ -35,6 +35,8 @@ class Paper:
     """(B,): the share of the border that is free of ink."""
     roughness: Tensor
     """(B,): how far the border typically is from the paper, as a share of the ink's contrast."""
+    is_spotless: Tensor
+    """(B,): the whole border is exactly the paper, as in a drawing."""
 
     @classmethod
     def fit(cls, images: Tensor) -> "Paper":
@@ -62,7 +64,8 @@ class Paper:
         is_calm = edge.mean(1) <= 0.6 * gap.square().mean(1).sqrt()
         bare_border = (edge <= 0.25 * contrast[:, None]).float().mean(1) * is_calm
         polarity = torch.where(residual.mean(1).pow(3).sum(1) < 0, -1.0, 1.0)
-        return cls(coefficients, polarity, bare_border, edge.median(1).values / contrast)
+        roughness = edge.median(1).values / contrast
+        return cls(coefficients, polarity, bare_border, roughness, edge.amax(1) < 1e-3 * contrast)
 
     @property
     def has_margin(self) -> Tensor:
@@ -83,7 +86,7 @@ class Paper:
             2, keepdim=True
         )
         nothing = torch.zeros_like(colour[:, 0, 0])
-        return cls(functional.pad(colour, (0, 5)), nothing + polarity, nothing, nothing)
+        return cls(functional.pad(colour, (0, 5)), nothing + polarity, nothing, nothing, nothing > 0)
 
     def surface(self, shape: Shape) -> Tensor:
         """The background (B, C, H, W)."""

@@ -12,6 +12,7 @@ from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, Prediction, nudged
 
 _VALUES_AT_ONCE = 2**17  # on a CPU, larger pieces fall out of the cache
+_LEAST_GAIN = 0.25  # of the ratio of contrasts
 _SETTLED = 0.03  # of a grid step
 
 
@@ -44,14 +45,14 @@ def _step(prediction: Prediction, free_tone: bool) -> Tensor:
         total = weight.sum(2, keepdim=True).clamp(min=TINY)
         columns = columns - (columns @ weight.mT) / total
     gram = (columns * weight) @ columns.mT
-    if free_tone:
-        # Solve for the gain too; the step is in units of the source's contrast.
-        normal, right = gram[:, :-1, :-1], gram[:, :-1, -1]
-        gain = ((gram[:, -1, -1:] + TINY) / (gram[:, -2, -2:-1] + TINY)).sqrt()
-    else:
-        normal, right = gram[:, :-2, :-2], gram[:, :-2, -1] - gram[:, :-2, -2]
-        gain = torch.ones_like(right[:, :1])
-    return (_solve(normal, right)[:, : jacobian.shape[1]] / gain).nan_to_num(0, 0, 0)
+    if not free_tone:
+        change = _solve(gram[:, :-2, :-2], gram[:, :-2, -1] - gram[:, :-2, -2])
+        return change[:, : jacobian.shape[1]].nan_to_num(0, 0, 0)
+    # Solve for the gain too. Far from a fit it is next to nothing, and the step would run away.
+    solution = _solve(gram[:, :-1, :-1], gram[:, :-1, -1])
+    contrast = ((gram[:, -1, -1:] + TINY) / (gram[:, -2, -2:-1] + TINY)).sqrt()
+    gain = solution[:, -1:].maximum(_LEAST_GAIN * contrast)
+    return (solution[:, : jacobian.shape[1]] / gain).nan_to_num(0, 0, 0)
 
 
 def _solve(normal: Tensor, right: Tensor) -> Tensor:

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from mechkit.imaging import Pyramid, mean_side, shape_of, smooth
 from mechkit.mechanisms.base import Mechanism
-from mechkit.mechanisms.compose import geometry_of
+from mechkit.mechanisms.compose import Geometry, geometry_of
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.search.beam import RANGE_SLACK
 from mechkit.search.grid import Grid
-from mechkit.search.levels import Level, RenderedLevel, WarpedLevel
-from mechkit.search.pairs import grey_pairs, same_channels
+from mechkit.search.levels import GreyPairs, Level, RenderedLevel, WarpedLevel
+from mechkit.search.pairs import Greys, same_channels
 from mechkit.search.probes import alters_tone
 from mechkit.search.refine import in_pieces
 from mechkit.search.residual import Residual, repetition, residual
 
 _SIDE = 120
 _LOOSEST_SIDE = 32
+_CLEARLY = 3.0  # log-odds
 _RESAMPLING = 0.003  # the error that a change of resampler alone can cause
 _STEPS_IN_A_PIXEL = 0.6  # of a 28 px image
 
@@ -45,15 +46,7 @@ def assess(mechanism: Mechanism, sources: Tensor, targets: Tensor, candidates: T
     sources, targets = same_channels(sources, targets)
     geometry = geometry_of(mechanism)
     if geometry and not grid.still:
-        odds = targets.new_empty(len(targets), 2)
-        for rows, pairs in grey_pairs(sources, targets, 2 * _SIDE):
-            odds[rows] = _log_odds(
-                partial(WarpedLevel, geometry, grid.space, pairs), grid, candidates[rows]
-            )
-            if not pairs.on_paper and geometry.shifts(grid.space):
-                # The search keeps too few poses to meet each repeat of a pattern.
-                scenes = pairs.targets.at(_SIDE / mean_side(pairs.targets.frame))
-                odds[rows, 1] = odds[rows, 1].minimum(40 * (0.88 - repetition(scenes)))
+        odds = _odds_of_matrices(geometry, grid, Greys(sources, targets, 2 * _SIDE), candidates)
     else:
         pyramids = Pyramid(sources), Pyramid(targets)
         free_tone = not alters_tone(mechanism)
@@ -63,6 +56,24 @@ def assess(mechanism: Mechanism, sources: Tensor, targets: Tensor, candidates: T
         odds = _log_odds(level, grid, candidates)
     related, unique = odds.nan_to_num(-30).sigmoid().unbind(1)
     return Trust(related, unique, grid.space.contains(candidates[:, 0], RANGE_SLACK))
+
+
+def _odds_of_matrices(geometry: Geometry, grid: Grid, greys: Greys, candidates: Tensor) -> Tensor:
+    def judge(rows: Tensor, pairs: GreyPairs) -> Tensor:
+        odds = _log_odds(partial(WarpedLevel, geometry, grid.space, pairs), grid, candidates[rows])
+        if not pairs.on_paper and geometry.shifts(grid.space):
+            # The search keeps too few poses to meet each repeat of a pattern.
+            scenes = pairs.targets.at(_SIDE / mean_side(pairs.targets.frame))
+            odds[:, 1] = odds[:, 1].minimum(40 * (0.88 - repetition(scenes)))
+        return odds
+
+    odds = candidates.new_empty(len(candidates), 2)
+    for rows, pairs in greys.likeliest():
+        odds[rows] = judge(rows, pairs)
+    if len(rows := (greys.is_doubtful & (odds[:, 0] < 0)).nonzero()[:, 0]):
+        as_scenes = judge(rows, greys.read(rows, on_paper=False))
+        odds[rows] = as_scenes.where(as_scenes[:, :1] > _CLEARLY, odds[rows])
+    return odds
 
 
 def _log_odds(level_at: Callable[[float], Level], grid: Grid, candidates: Tensor) -> Tensor:
