@@ -51,6 +51,7 @@ from .mechanisms.parameters import Parameter as Parameter
 from .mechanisms.parameters import Space as Space
 from .ranks import distributed as distributed
 from .recognition.classifier import Classifier as Classifier
+from .recognition.rejection import misfit as misfit
 from .recognition.robust import Robust as Robust
 from .results import Classification as Classification
 from .results import Estimate as Estimate
@@ -60,6 +61,7 @@ from .runtime import pick_device as pick_device
 from .search.estimator import SearchEstimator as SearchEstimator
 from .search.grid import Grid as Grid
 from .search.probes import alters_tone as alters_tone
+from .styles import restyle as restyle
 from .workflows.apply import Applied as Applied
 from .workflows.apply import apply as apply
 from .workflows.classify import classify as classify

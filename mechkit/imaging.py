@@ -97,10 +97,10 @@ def is_blank(images: Tensor) -> Tensor:
     return (images.amax((2, 3)) - images.amin((2, 3))).amax(1) < 1e-4
 
 
-def pixel_centres(shape: Shape, frame: Shape, device: torch.device, stride: int = 1) -> Tensor:
+def pixel_centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
     """Points (3, N) of a `shape` grid that covers `frame`, in its pixels and about its centre."""
     y, x = (
-        (torch.arange(0, count, stride, device=device) + 0.5) * (length / count) - length / 2
+        (torch.arange(count, device=device) + 0.5) * (length / count) - length / 2
         for count, length in zip(shape, frame, strict=True)
     )
     y, x = torch.meshgrid(y, x, indexing="ij")

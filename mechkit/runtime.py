@@ -1,6 +1,7 @@
 """Devices, progress bars and safe writes."""
 
 import contextlib
+import gc
 import os
 import sys
 import uuid
@@ -39,6 +40,16 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.autocast(device.type, torch.bfloat16, enabled=native)
+
+
+@contextlib.contextmanager
+def light_collections() -> Iterator[None]:
+    """Keep the garbage collector from walking torch's own objects again and again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def with_progress(

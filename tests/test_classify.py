@@ -88,6 +88,21 @@ def test_strangers_and_blanks_are_not_ok_but_a_symmetric_symbol_is():
     assert [r.status for r in classify(queries, known)] == ["ok", "no_match", "no_match", "blank"]
 
 
+def test_a_stroke_more_makes_a_stranger_however_unlike_the_classes_are():
+    rng = np.random.default_rng(0)
+    known = ArrayImages(np.stack([symbols.reference(c) for c in "OAXT"]), list("OAXT"))
+    results = classify([symbols.scan(c, rng) for c in "OQQQÖ"], known)
+    assert [r.status for r in results] == ["ok"] + 4 * ["no_match"]
+
+
+def test_classes_that_turn_into_each_other_are_ambiguous():
+    rng = np.random.default_rng(0)
+    twins = list("69dpnu+\N{MULTIPLICATION SIGN}")
+    known = ArrayImages(np.stack([symbols.reference(c) for c in twins]), twins)
+    results = classify([symbols.scan(c, rng) for c in "6dpnu" + 12 * "+"], known)
+    assert {r.status for r in results} == {"ambiguous"}
+
+
 def test_a_symbols_own_long_line_and_dot_are_not_clutter():
     rng = np.random.default_rng(0)
     known = ArrayImages(np.stack([symbols.reference(c) for c in "→>jȷ"]), list("→>jȷ"))

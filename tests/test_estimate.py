@@ -38,7 +38,7 @@ def test_recovers_any_mechanism(name, glyphs):
     targets, truth = transformed(name, glyphs[:30])
     results = estimate(glyphs[:30], targets, f"pixels:{name}")
     spans = torch.tensor([p.high - p.low for p in mechkit.get_mechanism(name).space])
-    assert ((params_of(results) - truth).abs() / spans).quantile(0.9, dim=0).max() < 0.01
+    assert ((params_of(results) - truth).abs() / spans).quantile(0.9, dim=0).max() < 0.005
     assert np.mean([result.status == "ok" for result in results]) >= 0.9
     assert (results[0].matrix is None) == (name in ("brightness", "blur") or "swirl" in name)
 
@@ -161,7 +161,9 @@ def test_a_symmetric_shape_has_no_sure_pose(character, side):
 def test_graph_paper_has_no_sure_pose(pitch):
     paper = np.full((400, 400), 255, "uint8")
     paper[5::pitch] = paper[:, 5::pitch] = 60
-    assert one(paper[:-10, :-10], paper[2:-8, 3:-7]).status == "ambiguous"
+    result = one(paper[:-10, :-10], paper[2:-8, 3:-7])
+    assert result.status == "ambiguous"
+    assert result.params["scale"] == pytest.approx(1, abs=0.001)
 
 
 def text_page(seed):
@@ -179,6 +181,19 @@ def test_a_page_of_text_aligns_with_itself_and_with_no_other(seed, angle):
     assert_found(same, dx=20, dy=-15)
     assert abs(same.params["angle"]) == pytest.approx(angle, abs=0.1)
     assert other.status == "no_match"
+
+
+def test_pages_on_a_dark_lid_are_matched_by_their_text_and_not_their_outline():
+    page, other = (np.pad(text_page(seed), 90, constant_values=25) for seed in (4, 5))
+    same, blurred = moved(page, 3, 1, 12, -9), cv2.GaussianBlur(moved(page, 4), None, 2.5)
+    results = estimate(page, [same, blurred, moved(other, 3, 1, 12, -9)])
+    assert [result.status for result in results] == ["ok", "ok", "no_match"]
+
+
+def test_a_quiet_scene_is_not_taken_for_ink_on_paper():
+    crops = pairs.crop_pairs(300, pairs.AFFINE, np.random.default_rng(0), names=("retina",))
+    results = estimate(crops.sources, crops.targets, "affine")
+    assert pairs.solved(np.stack([r.matrix for r in results]), crops).all()
 
 
 def test_a_pose_outside_the_range_is_not_ok():

@@ -13,9 +13,9 @@ from mechkit.errors import UnreadableImageError
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
-_Item: TypeAlias = tuple[Tensor, ...] | UnreadableImageError
+_Item: TypeAlias = tuple[int, tuple[Tensor, ...] | UnreadableImageError]
 
-_WINDOW_ITEMS = 512
+_WINDOW_ITEMS = 2048
 _WINDOW_VALUES = 2**24
 
 
@@ -28,6 +28,20 @@ def map_groups(keys: Iterable[Key], job: Callable[[Key, list[int]], Iterable[T]]
     for key, positions in groups.items():
         results.update(zip(positions, job(key, positions), strict=True))
     return [results[position] for position in range(len(results))]
+
+
+def windows(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of items that are few enough to hold at once, given how many values each has."""
+    window: list[T] = []
+    values = 0
+    for item in items:
+        window.append(item)
+        values += size(item)
+        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES:
+            yield window
+            window, values = [], 0
+    if window:
+        yield window
 
 
 def map_batches(
@@ -43,11 +57,15 @@ def map_batches(
     one image is repeated.
     """
     readers = [functools.lru_cache(maxsize=len(images) == 1)(images.read) for images in sets]
-    window: list[_Item] = []
-    values, wanted = 0, range(len(sets[-1])) if indices is None else indices
 
-    def run(first: int, shapes: object, positions: list[int]) -> Iterable[T]:
-        items = {wanted[first + position]: window[position] for position in positions}
+    def read(index: int) -> _Item:
+        try:
+            return index, tuple(own(index % len(s)) for own, s in zip(readers, sets, strict=True))
+        except UnreadableImageError as error:
+            return index, error.with_traceback(None)
+
+    def run(window: list[_Item], shapes: object, positions: list[int]) -> Iterable[T]:
+        items = dict(window[position] for position in positions)
         if shapes is None:
             return [
                 unreadable(i, e) for i, e in items.items() if isinstance(e, UnreadableImageError)
@@ -55,22 +73,15 @@ def map_batches(
         columns = zip(*(item for item in items.values() if isinstance(item, tuple)), strict=True)
         return job(list(items), *(_stack(column).to(device) for column in columns))
 
-    for done, index in enumerate(wanted, 1):
-        try:
-            window.append(
-                tuple(read(index % len(s)) for read, s in zip(readers, sets, strict=True))
-            )
-        except UnreadableImageError as error:
-            window.append(error.with_traceback(None))
-        values += sum(shape.numel() for shape in _shapes(window[-1]) or ())
-        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES or done == len(wanted):
-            yield from map_groups(map(_shapes, window), functools.partial(run, done - len(window)))
-            window.clear()
-            values = 0
+    items = map(read, range(len(sets[-1])) if indices is None else indices)
+    for window in windows(items, lambda item: sum(map(torch.Size.numel, _shapes(item) or ()))):
+        yield from map_groups(map(_shapes, window), functools.partial(run, window))
+        window.clear()  # or it would be held while the next is read
 
 
 def _shapes(item: _Item) -> tuple[torch.Size, ...] | None:
-    return tuple(image.shape for image in item) if isinstance(item, tuple) else None
+    _, images = item
+    return tuple(image.shape for image in images) if isinstance(images, tuple) else None
 
 
 def _stack(images: Sequence[Tensor]) -> Tensor:

@@ -40,10 +40,12 @@ def verified_answers(
             else [None] * len(rows)
         )
 
+    parameters = space.names
+
     def match(k: int, probability: float, n: int, values: list[float], score: float) -> Match:
         if score == 0:  # the class was never verified
             return Match(library.classes[k], probability)
-        named = dict(zip(space.names, values, strict=True))
+        named = dict(zip(parameters, values, strict=True))
         return Match(library.classes[k], probability, library.names[n], named, score)
 
     sources = (library.frames[n] for n in reference[:, 0].tolist())

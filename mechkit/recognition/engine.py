@@ -14,11 +14,13 @@ from mechkit.interfaces import Evidence, Tools, Verifier
 from mechkit.recognition.classifier import Classifier
 from mechkit.recognition.framing import Reading
 from mechkit.recognition.library import Library
-from mechkit.recognition.proposer import Proposer
+from mechkit.recognition.proposer import Opinion, Proposer
 from mechkit.recognition.rejection import Rejection, misfit
 
 FINALISTS = 4
 _EVIDENCE_WEIGHT = 7.0  # log-odds for each unit of misfit
+_SHARED_WEIGHT = 0.79  # of that, where a classifier has a say too
+_BY_CHANCE = -2.7  # a misfit
 _OUT_OF_REACH = 7.0  # log-odds that no classifier makes up
 
 
@@ -76,25 +78,19 @@ class Engine:
         """Decide each query by whichever of its readings fits best."""
         readings = list(itertools.chain(*queries))
         canvases = torch.stack([reading.canvas for reading in readings])
-        proposal = self._proposer.propose(readings) if self._proposer else None
-        hypotheses, settled = self._hypotheses(proposal, canvases)
+        opinion = self._proposer.propose(readings) if self._proposer else None
+        hypotheses, settled = self._hypotheses(opinion, canvases)
         evidence = self._verify(canvases, hypotheses)
-        # The last term only keeps the order of scores that are all next to nothing.
-        logits = (
-            -_EVIDENCE_WEIGHT * misfit(evidence.score)
-            + 0.01 * evidence.score.clamp(min=1e-30).log()
-        )
-        logits = logits.masked_fill(~hypotheses, -math.inf)
-        if self._proposer and proposal is not None:
+        logits = _log_odds(evidence.score).masked_fill(~hypotheses, -math.inf)
+        if self._proposer and opinion:
             if self._policy.recheck:
-                logits = _rechecked(self._proposer, logits, proposal, evidence, readings)
-            logits = proposal.where(settled[:, None], logits)
+                logits = _rechecked(self._proposer, logits, opinion, evidence, readings)
+            logits = opinion.log_probabilities.where(settled[:, None], logits)
         probabilities, classes = logits.softmax(1).topk(min(FINALISTS, logits.shape[1]))
 
-        best = misfit(evidence.score.gather(1, classes[:, :1]))[:, 0]
-        costs = [
-            value + reading.handicap for value, reading in zip(best.tolist(), readings, strict=True)
-        ]
+        fits = misfit(evidence.score.gather(1, classes[:, :1]))[:, 0]
+        misfits = fits + fits.new_tensor([reading.handicap for reading in readings])
+        costs = misfits.tolist()
         bounds = itertools.pairwise(itertools.accumulate(map(len, queries), initial=0))
         rows = [min(range(start, stop), key=costs.__getitem__) for start, stop in bounds]
         finalists = torch.tensor(rows, device=classes.device)[:, None], classes[rows]
@@ -102,18 +98,18 @@ class Engine:
             classes[rows],
             probabilities[rows],
             Evidence(*(column[finalists] for column in evidence)),
-            self._rejection.known(best).masked_fill(settled, 1)[rows],
+            self._rejection.known(misfits).masked_fill(settled, 1)[rows],
             settled[rows],
             [readings[row] for row in rows],
         )
 
-    def _hypotheses(self, proposal: Tensor | None, canvases: Tensor) -> tuple[Tensor, Tensor]:
+    def _hypotheses(self, opinion: Opinion | None, canvases: Tensor) -> tuple[Tensor, Tensor]:
         """The classes (B, K) to verify, and the queries (B,) that the classifier settles."""
         count, policy = len(self.library.classes), self._policy
         nothing = canvases.new_zeros(len(canvases), count, dtype=torch.bool)
-        if proposal is None:
+        if opinion is None:
             return ~nothing, nothing[:, 0]
-        top = proposal.topk(min(policy.top_k or count, count))
+        top = opinion.log_probabilities.topk(min(policy.top_k or count, count))
         threshold = math.inf if policy.threshold is None else policy.threshold
         settled = top.values[:, 0].double().exp() >= threshold
         return nothing.scatter(1, top.indices, True) & (~settled[:, None] | policy.explain), settled
@@ -132,10 +128,17 @@ class Engine:
         return evidence
 
 
+def _log_odds(score: Tensor) -> Tensor:
+    # Between two all but perfect fits, the better is so by chance.
+    telling = torch.logaddexp(2 * misfit(score), score.new_tensor(2 * _BY_CHANCE)) / 2
+    # The last term only keeps the order of scores that are all next to nothing.
+    return -_EVIDENCE_WEIGHT * telling + 0.01 * score.clamp(min=1e-30).log()
+
+
 def _rechecked(
     proposer: Proposer,
     logits: Tensor,
-    proposal: Tensor,
+    opinion: Opinion,
     evidence: Evidence,
     readings: list[Reading],
 ) -> Tensor:
@@ -146,8 +149,8 @@ def _rechecked(
     if not leading.any():
         return logits
     rows, classes = leading.nonzero().unbind(1)
-    claims = classes, evidence.reference[leading], evidence.params[leading], proposal[leading]
-    support = proposer.support([readings[row] for row in rows.tolist()], *claims)
+    claims = (column[leading] for column in (*evidence[:2], opinion.conviction))
+    support = proposer.support([readings[row] for row in rows.tolist()], classes, *claims)
     rechecked = logits.masked_fill(leading.any(1, keepdim=True), -math.inf)
-    rechecked[leading] = logits[leading] + support
+    rechecked[leading] = _SHARED_WEIGHT * logits[leading] + support
     return rechecked

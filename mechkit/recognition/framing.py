@@ -35,7 +35,7 @@ class Reading(NamedTuple):
     content: Tensor
     """The whole frame, perhaps reduced: the ink alone, if there is paper."""
     handicap: float = 0
-    """How much smaller its misfit must be for this reading to win."""
+    """What is added to its misfit, for having erased what may have been content."""
 
 
 @attrs.frozen(eq=False)

@@ -1,10 +1,12 @@
 """The classifier's part in the engine: it proposes classes, then judges the undone views."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from mechkit.data.batches import map_groups
 from mechkit.errors import MechkitError
@@ -18,10 +20,17 @@ from mechkit.recognition.library import Library
 from mechkit.search.grid import Grid
 
 # Weights in log-odds, from a logistic fit on held-out training digits, rotated and upright.
-_UNDONE_WEIGHT = 2.5
-_UPRIGHT_WEIGHT = 0.45
-_UPRIGHT_BONUS = 0.4
-_COST_OF_A_STEP = 0.33
+_UNDONE_WEIGHT = 0.385
+_UPRIGHT_WEIGHT = 0.54
+_COST_OF_A_STEP = 0.45
+
+
+class Opinion(NamedTuple):
+    """The classifier on the references' classes: each is (B, K)."""
+
+    log_probabilities: Tensor
+    conviction: Tensor
+    """Logits about their mean. Unlike probabilities, they stay low for a view like no class."""
 
 
 class Proposer:
@@ -40,8 +49,8 @@ class Proposer:
             )
         self._outputs = [named.index(label) for label in library.classes]
 
-    def propose(self, readings: Sequence[Reading]) -> Tensor:
-        """Log-probabilities (B, K) of the references' classes, for the queries as they are."""
+    def propose(self, readings: Sequence[Reading]) -> Opinion:
+        """Its opinion of the queries as they are."""
         return self._ask(readings, lambda content, *_: fill_frame(content, self._shape))
 
     def support(
@@ -54,8 +63,8 @@ class Proposer:
     ) -> Tensor:
         """Log-odds (M,) for claims that `params`, between canvases, took a reference to a query.
 
-        Either the classifier agrees once that pose is undone, or it `proposed` the class for the
-        query as it is and the pose is near the identity.
+        Either the classifier agrees once that pose is undone, or it `proposed` the class, with
+        this conviction, for the query as it is and the pose is near the identity.
         """
         library, mechanism = self._library, self._library.framer.mechanism
         queries = torch.stack([reading.matrix for reading in readings])
@@ -64,10 +73,10 @@ class Proposer:
         sides = params.new_tensor([min(reading.frame) for reading in readings])
         declared = mechanism.space.rescale(params, DECLARED_SIDE / sides, frames.amin(1) / sides)
         steps = Grid.of(mechanism).distance(declared, mechanism.space.identity(params.device))
-        upright = _UPRIGHT_WEIGHT * proposed + _UPRIGHT_BONUS - _COST_OF_A_STEP * steps
+        upright = _UPRIGHT_WEIGHT * proposed - _COST_OF_A_STEP * steps
         geometry = geometry_of(mechanism)
         if not (geometry or mechanism.invertible):
-            return upright.logaddexp(torch.zeros_like(upright))
+            return softplus(upright)
 
         def undo(content: Tensor, frame: Shape, rows: list[int]) -> Tensor:
             if geometry is None:
@@ -77,15 +86,17 @@ class Proposer:
             matrices = affine_matrix(xx=zoom, yy=zoom) @ invert(geometry.matrix(params[rows]))
             return warp_reduced(content, frame, matrices, self._shape)
 
-        undone = self._ask(readings, undo).gather(1, classes[:, None])[:, 0]
+        undone = self._ask(readings, undo).conviction.gather(1, classes[:, None])[:, 0]
         return upright.logaddexp(_UNDONE_WEIGHT * undone)
 
     def _ask(
         self, readings: Sequence[Reading], view: Callable[[Tensor, Shape, list[int]], Tensor]
-    ) -> Tensor:
+    ) -> Opinion:
         def views(shapes: tuple[Shape, torch.Size], rows: list[int]) -> Tensor:
             return view(torch.stack([readings[row].content for row in rows]), shapes[0], rows)
 
         images = torch.stack(map_groups(((r.frame, r.content.shape) for r in readings), views))
-        logits = self._classifier(self._library.framer.like_references(images))
-        return logits.log_softmax(1)[:, self._outputs]
+        believed = self._classifier(self._library.framer.like_references(images)).log_softmax(1)
+        bounded = believed.clamp(min=-60)  # a masked output would swamp the mean
+        conviction = bounded - bounded.mean(1, keepdim=True)
+        return Opinion(believed[:, self._outputs], conviction[:, self._outputs])

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from mechkit.interfaces import Gallery, References
 
-_ENOUGH_HELD_OUT = 10
+_ENOUGH_HELD_OUT = 3
 _STEEPNESS = 10.0
 _CLEARLY_BETTER = 1.0
+_LOOK_ALIKE = -2.0  # a symbol with one stroke more may fit as well as this
 _RESAMPLING = -2.6  # even an exact copy may fit no better than this
 
 
@@ -29,7 +30,7 @@ class Rejection:
     def calibrate(cls, gallery: Gallery, references: References, trials: int) -> "Rejection":
         """Try references against the other classes and, held out, against their own.
 
-        A query must fit better than most strangers do, unless true members fit as poorly.
+        A query must fit better than strangers do, unless true members fit as poorly.
         """
         images, classes, class_count = references
         order = torch.randperm(len(classes), generator=torch.Generator().manual_seed(0))
@@ -48,7 +49,7 @@ class Rejection:
         hypotheses = torch.ones_like(is_own) if held_out else ~is_own
         misfits = misfit(gallery.verify(queries, hypotheses).score)
         strangers = misfits.masked_fill(is_own, 0).amin(1)
-        limit = float(strangers.quantile(0.25)) - _CLEARLY_BETTER
+        limit = min(float(strangers.quantile(0.25)) - _CLEARLY_BETTER, _LOOK_ALIKE)
         if held_out:
             limit = max(limit, float(misfits[is_own].quantile(0.97)))
         return cls(max(limit, _RESAMPLING))

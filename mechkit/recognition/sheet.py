@@ -50,7 +50,7 @@ class Sheet:
         pixels = reduced(images, side)
         paper = Paper.fit(pixels)
         strokes = paper.strokes(pixels)
-        ways = list(map(cleanings, strokes))
+        ways = cleanings(strokes)
 
         # Where ink or a rotation's fill covers the border, the fit takes that for the paper.
         inked = strokes.amax(1) > 0.3 * strokes.amax((1, 2, 3))[:, None, None]
@@ -61,7 +61,7 @@ class Sheet:
         )
         for row in is_doubtful.nonzero()[:, 0].tolist():
             image = pixels[row, None]
-            ways[row] = cleanings(Paper.flat(image, self.polarity).strokes(image)[0]) + ways[row]
+            ways[row] = cleanings(Paper.flat(image, self.polarity).strokes(image))[0] + ways[row]
 
         # A small symbol on a large page needs a closer look.
         if side < min(_LARGEST_SIDE, mean_side(shape_of(images))):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mechkit.data.batches import map_batches, map_groups
+from mechkit.data.batches import map_batches, map_groups, windows
 from mechkit.data.sets import ImageSet
 from mechkit.errors import UnreadableImageError
 from mechkit.imaging import is_blank
@@ -17,8 +17,6 @@ from mechkit.recognition.engine import Engine
 from mechkit.recognition.framing import Reading
 from mechkit.recognition.robust import Robust
 from mechkit.results import Classification
-
-_BATCH = 256
 
 
 class _Framed(NamedTuple):
@@ -52,8 +50,13 @@ def answers(
         return Classification(query=queries.names[index], status="unreadable", error=str(error))
 
     items = map_batches([queries], read, unreadable, device, ranks().share(len(queries)))
-    while batch := list(itertools.islice(items, _BATCH if device.type == "cpu" else 16 * _BATCH)):
+    for batch in windows(items, _size):
         yield from _decide(batch)
+
+
+def _size(item: _Framed | Classification) -> int:
+    readings = item.readings if isinstance(item, _Framed) else []
+    return sum(reading.canvas.numel() + reading.content.numel() for reading in readings)
 
 
 def _decide(batch: list[_Framed | Classification]) -> list[Classification]:

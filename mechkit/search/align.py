@@ -40,7 +40,12 @@ def _best_shift(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
     """By phase correlation: how far (M, 2) down and right each target lies, as shares of it."""
     values, target, weight, *_ = level.predict(rows, unit)
     shape = level.shape[1:]
-    ours, theirs = (torch.fft.rfft2(x.view(-1, *shape)) for x in (values * weight, target))
+    # Without a window, a pattern would also match itself across the frame's edges.
+    down, across = (torch.hann_window(side, device=rows.device).sqrt() for side in shape)
+    ours, theirs = (
+        torch.fft.rfft2(x.view(-1, *shape) * down[:, None] * across)
+        for x in (values * weight, target)
+    )
     cross = theirs * ours.conj()
     peaks = torch.fft.irfft2(cross / (cross.abs() + TINY) ** 0.7, shape).flatten(1).argmax(1)
     shares = torch.stack([peaks // shape[1] / shape[0], peaks % shape[1] / shape[1]], 1)

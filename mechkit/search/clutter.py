@@ -14,6 +14,7 @@ _SMALLEST_SIDE = 40  # below this, a speck cannot be told from a part of the sym
 _FAINT = 0.22
 _MOST_LINES = 4
 _DOUBT = 0.6
+_CORNERS = [0, 0, -1, -1], [0, -1, 0, -1]
 _NEIGHBOURS = np.ones((3, 3), bool)
 
 
@@ -24,11 +25,20 @@ class Cleaned(NamedTuple):
     doubt: float
 
 
-def cleanings(ink: Tensor) -> list[Cleaned]:
-    """Ways to clean ink (C, H, W) that is light on zero: the gentlest, then any that differ."""
+def cleanings(inks: Tensor) -> list[list[Cleaned]]:
+    """For each ink that is light on zero, ways to clean it: the gentlest, then any that differ."""
+    is_large = min(shape_of(inks)) >= _SMALLEST_SIDE
+    is_bright = inks[..., *_CORNERS].amax(1) > 0.5 * inks.amax((1, 2, 3))[:, None]
+    return [
+        _cleanings(ink, is_large, is_filled) if is_large or is_filled else [Cleaned(ink, 0)]
+        for ink, is_filled in zip(inks, (is_bright.sum(1) >= 3).tolist(), strict=True)
+    ]
+
+
+def _cleanings(ink: Tensor, is_large: bool, has_filled_corners: bool) -> list[Cleaned]:
     image = ink.cpu().numpy()
     found = [(image, 0.0)]
-    if min(shape_of(ink)) >= _SMALLEST_SIDE:
+    if is_large:
         gently, firmly = _content_masks(image.max(0))
         found = [(image * gently, 0.0)]
         if (gently != firmly).any():
@@ -42,7 +52,7 @@ def cleanings(ink: Tensor) -> list[Cleaned]:
             lines.append(crosses_page)
         if lines:
             found.append((unruled * _content_masks(unruled.max(0))[1], 0 if all(lines) else _DOUBT))
-    if (unfilled := _without_corners(image)) is not None:
+    if has_filled_corners and (unfilled := _without_corners(image)) is not None:
         found.append((unfilled, 0.0))
     return [Cleaned(torch.from_numpy(array).to(ink), doubt) for array, doubt in found]
 
@@ -52,21 +62,18 @@ def without_clutter(ink: Tensor) -> Tensor:
     if min(shape_of(ink)) < _SMALLEST_SIDE:
         return ink
     strength = ink.abs()
-    sure = ([way.ink for way in cleanings(image) if not way.doubt][-1] for image in strength)
+    sure = ([way.ink for way in ways if not way.doubt][-1] for ways in cleanings(strength))
     kept = torch.stack(list(sure))
     removed = strength - kept > _FAINT * strength.amax((1, 2, 3), keepdim=True)
     return (kept * ink.sign()).where(functional.max_pool2d(removed.float(), 3, 1, 1) > 0, ink)
 
 
 def _without_corners(image: Array) -> Array | None:
-    """The image without the fill that a rotation leaves in its corners, if it has such."""
-    corners = [0, 0, -1, -1], [0, -1, 0, -1]
-    if np.count_nonzero(image[:, *corners].max(0) > 0.5 * image.max()) < 3:
-        return None
+    """The image without the fill that a rotation leaves in its corners, if anything is left."""
     from scipy import ndimage  # slow to import
 
     labels, _ = ndimage.label(image.max(0) > _FAINT * image.max(), _NEIGHBOURS)
-    fill = np.isin(labels, labels[corners]) & (labels > 0)
+    fill = np.isin(labels, labels[_CORNERS]) & (labels > 0)
     kept: Array = image * ~ndimage.maximum_filter(fill, 3)
     return kept if kept.max() > _FAINT * image.max() else None
 

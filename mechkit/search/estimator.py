@@ -116,7 +116,8 @@ class SearchEstimator:
                 rows = torch.arange(len(beam.unit), device=device)
                 beam = self._reranked(beam.best(STARTS), sources.images, targets.images, rows)
             beam = beam.best(FINALISTS)
-        return beam
+        # Two parameters that nearly cancel are slow to settle.
+        return beam.refined(level(side), free, 24, rivals=False) if len(names) > 1 else beam
 
     def _reranked(self, beam: Beam, sources: Tensor, targets: Tensor, rows: Tensor) -> Beam:
         """Where pixels leave a close contest, add how alike the embedding finds each rival."""

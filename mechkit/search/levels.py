@@ -18,7 +18,6 @@ from mechkit.imaging import (
     Pyramid,
     Shape,
     mean_side,
-    pixel_centres,
     reductions,
     resize,
     scaled_shape,
@@ -99,6 +98,13 @@ class GreyPairs:
             yield finest * share, group
 
 
+def _staggered(shape: Shape, stride: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The row and column of one pixel in each block. A plain lattice would beat with a pattern."""
+    down, across = (torch.arange(max(1, side // stride), device=device) for side in shape)
+    y, x = down[:, None] * stride + across % stride, across * stride + down[:, None] % stride
+    return y.clamp(max=shape[0] - 1), x.clamp(max=shape[1] - 1)
+
+
 class WarpedLevel:
     """Samples the source where the matrix says, so the cost does not grow with the image."""
 
@@ -118,10 +124,13 @@ class WarpedLevel:
         stride = (
             1 if every_pixel else math.ceil(mean_side(shape_of(targets)) / math.sqrt(_MAX_POINTS))
         )
-        self.shape = targets[0, :, ::stride, ::stride].shape
+        (height, width), (tall, wide) = shape_of(targets), pairs.targets.frame
+        y, x = _staggered((height, width), stride, targets.device)
+        self.shape = torch.Size([1, *y.shape])
         self.cost = self.shape.numel()
-        self._targets = targets[:, 0, ::stride, ::stride].flatten(1)
-        self._points = pixel_centres(shape_of(targets), pairs.targets.frame, targets.device, stride)
+        self._targets = (targets if stride == 1 else targets[..., y, x]).flatten(1)
+        x, y = ((x + 0.5) / width - 0.5) * wide, ((y + 0.5) / height - 0.5) * tall
+        self._points = torch.stack([x, y, torch.ones_like(x)]).flatten(1)
         self._gradients: dict[Shape, Tensor] = {}
 
     def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mechkit.imaging import Pyramid, reduced, shape_of, smooth, with_channels
+from mechkit.imaging import Pyramid, mean_side, reduced, shape_of, smooth, with_channels
 from mechkit.search.clutter import without_clutter
 from mechkit.search.levels import GreyPairs
 from mechkit.search.paper import Paper
@@ -36,9 +36,9 @@ def _to_grey(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
-    stride = max(1, min(shape_of(images)) // 256)
-    spread, mean = torch.std_mean(images[..., ::stride, ::stride], (2, 3), keepdim=True)
-    return (images if on_paper else images - mean) / spread.clamp(min=1e-5)
+    centred = images - images.mean((2, 3), keepdim=True)
+    spread = centred.norm(dim=(2, 3), keepdim=True) / mean_side(shape_of(images))
+    return (images if on_paper else centred) / spread.clamp(min=1e-5)
 
 
 def grain(pairs: GreyPairs) -> Tensor:

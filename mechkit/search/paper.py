@@ -23,6 +23,23 @@ def _border(shape: Shape, device: torch.device) -> Tensor:
     return is_border.flatten()
 
 
+def _fit_surface(pixels: Tensor, basis: Tensor, is_border: Tensor) -> Tensor:
+    """Start flat, trust the border, then also every pixel that agrees with the fit so far."""
+    products = (basis[:, None] * basis).flatten(0, 1).T
+    prior = torch.diag(basis.new_tensor([1e-4, 0.01, 0.01, 0.1, 0.1, 0.1]))
+    level = pixels[..., is_border].median(-1, keepdim=True).values
+    pixels = residual = pixels - level
+    for trusted in (is_border, is_border, True, True):
+        gap = residual.abs().amax(1)
+        grain = gap[:, is_border].median(-1, keepdim=True).values
+        weight = ((gap <= 4 * grain + 1e-3) & trusted).to(pixels.dtype)
+        normal = (weight @ products).view(-1, 6, 6) + prior
+        moments = (pixels * weight[:, None]) @ basis.T
+        coefficients: Tensor = torch.linalg.solve_ex(normal, moments.mT).result.mT
+        residual = pixels - coefficients @ basis
+    return coefficients + functional.pad(level, (0, 5))
+
+
 @attrs.frozen
 class Paper:
     """A smooth background for each image, and how well it explains the image's border."""
@@ -36,27 +53,18 @@ class Paper:
     roughness: Tensor
     """(B,): how far the border typically is from the paper, as a share of the ink's contrast."""
     is_spotless: Tensor
-    """(B,): the whole border is exactly the paper, as in a drawing."""
+    """(B,): the whole border is one colour, as in a drawing."""
 
     @classmethod
     def fit(cls, images: Tensor) -> "Paper":
         small = reduced(images, _THUMBNAIL)
         basis, is_border = (make(shape_of(small), images.device) for make in (_basis, _border))
-        products = (basis[:, None] * basis).flatten(0, 1).T
-        prior = torch.diag(basis.new_tensor([1e-4, 0.01, 0.01, 0.1, 0.1, 0.1]))
-
-        # Start flat, trust the border, then also every pixel that agrees with the fit so far.
-        level = small.flatten(2)[..., is_border].median(-1, keepdim=True).values
-        pixels = residual = small.flatten(2) - level
-        for trusted in (is_border, is_border, True, True):
-            gap = residual.abs().amax(1)
-            grain = gap[:, is_border].median(-1, keepdim=True).values
-            weight = ((gap <= 4 * grain + 1e-3) & trusted).to(pixels.dtype)
-            normal = (weight @ products).view(-1, 6, 6) + prior
-            moments = (pixels * weight[:, None]) @ basis.T
-            coefficients = torch.linalg.solve_ex(normal, moments.mT).result.mT
-            residual = pixels - coefficients @ basis
-        coefficients[..., :1] += level
+        border = small.flatten(2)[..., is_border]
+        is_spotless = (border == border[..., :1]).flatten(1).all(1)
+        coefficients = functional.pad(border[..., :1], (0, 5))
+        if len(rows := (~is_spotless).nonzero()[:, 0]):
+            coefficients[rows] = _fit_surface(small[rows].flatten(2), basis, is_border)
+        residual = small.flatten(2) - coefficients @ basis
 
         gap = residual.abs().amax(1)
         edge, contrast = gap[:, is_border], gap.amax(1).clamp(min=TINY)
@@ -65,7 +73,7 @@ class Paper:
         bare_border = (edge <= 0.25 * contrast[:, None]).float().mean(1) * is_calm
         polarity = torch.where(residual.mean(1).pow(3).sum(1) < 0, -1.0, 1.0)
         roughness = edge.median(1).values / contrast
-        return cls(coefficients, polarity, bare_border, roughness, edge.amax(1) < 1e-3 * contrast)
+        return cls(coefficients, polarity, bare_border, roughness, is_spotless)
 
     @property
     def has_margin(self) -> Tensor:
@@ -86,7 +94,9 @@ class Paper:
             2, keepdim=True
         )
         nothing = torch.zeros_like(colour[:, 0, 0])
-        return cls(functional.pad(colour, (0, 5)), nothing + polarity, nothing, nothing, nothing > 0)
+        return cls(
+            functional.pad(colour, (0, 5)), nothing + polarity, nothing, nothing, nothing > 0
+        )
 
     def surface(self, shape: Shape) -> Tensor:
         """The background (B, C, H, W)."""

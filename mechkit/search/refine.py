@@ -78,13 +78,18 @@ def refine(
 
     unit = unit.clone()
     moving = torch.arange(len(unit), device=unit.device)
+    last, pace = torch.zeros_like(unit), torch.ones_like(unit[:, :1])
     for _ in range(iterations):
         if not len(moving):
             break
-        change = in_pieces(level, step, rows[moving], unit[moving])
-        length = (change / reach).abs().amax(1)
-        unit[moving] = (unit[moving] + change / length.clamp(min=1)[:, None]).clamp(low, high)
-        moving = moving[length > _SETTLED * min(1, 28 / level.shape.numel() ** 0.5)]
+        change = in_pieces(level, step, rows[moving], unit[moving]) / reach
+        # Steps overshoot on thin lines. How far this one turns back tells by how much.
+        following = (change * last).sum(1, True) / (last.square().sum(1, True) + TINY)
+        pace = pace / (1 - following.clamp(max=0))
+        length = (pace * change).abs().amax(1, True)
+        unit[moving] = (unit[moving] + reach * pace * change / length.clamp(min=1)).clamp(low, high)
+        goes_on = length[:, 0] > _SETTLED * min(1, 28 / level.shape.numel() ** 0.5)
+        moving, last, pace = moving[goes_on], change[goes_on], pace[goes_on]
     return unit
 
 

@@ -14,6 +14,9 @@ _FINE, _COARSE = 0.7, 3.0
 _NOISE_IN_DETAIL = 0.4  # the energy that noise adds to the detail, for each unit in the grain
 _MOST_NOISE = 0.5  # or any two grainy textures would match
 _ENOUGH_FOR_DIRECTIONS = 80**2
+_BLOCK = 4
+_BOLD = 0.07  # of the whole image's contrast
+_FEW_BLOCKS = 50
 
 
 class Residual(NamedTuple):
@@ -77,6 +80,27 @@ def _lopsidedness(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
     ratio = torch.linalg.solve_ex(energy, structure(first - second)).result
     (a, b), (c, d) = (row.unbind(1) for row in ratio.unbind(1))
     return torch.sqrt(((a - d).square() + 4 * b * c).clamp(min=0))  # between its eigenvalues
+
+
+def contradiction(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
+    """Of the small blocks where both images have bold detail, the share (M,) that disagree.
+
+    Noise, and detail that one image lacks, as in a blurred copy or an empty form, do not count.
+    """
+
+    def measure(rows: Tensor, unit: Tensor) -> Tensor:
+        *both, weight = (x.unflatten(1, level.shape) for x in level.predict(rows, unit)[:3])
+        means, spreads, is_bold = [], [], functional.avg_pool2d(weight, _BLOCK) == 1
+        for images in both:
+            means.append(mean := functional.avg_pool2d(images, _BLOCK))
+            spreads.append((functional.avg_pool2d(images.square(), _BLOCK) - mean.square()).sqrt())
+            contrast = mean.amax((2, 3), keepdim=True) - mean.amin((2, 3), keepdim=True)
+            is_bold &= spreads[-1] > _BOLD * contrast
+        shared = functional.avg_pool2d(both[0] * both[1], _BLOCK) - means[0] * means[1]
+        disagrees = is_bold & (shared < 0.6 * spreads[0] * spreads[1])
+        return disagrees.sum((1, 2, 3)) / (is_bold.sum((1, 2, 3)) + _FEW_BLOCKS)
+
+    return in_pieces(level, measure, rows, unit)
 
 
 def repetition(images: Tensor) -> Tensor:

@@ -20,10 +20,12 @@ from mechkit.search.levels import GreyPairs, Level, RenderedLevel, WarpedLevel
 from mechkit.search.pairs import Greys, same_channels
 from mechkit.search.probes import alters_tone
 from mechkit.search.refine import in_pieces
-from mechkit.search.residual import Residual, repetition, residual
+from mechkit.search.residual import Residual, contradiction, repetition, residual
 
 _SIDE = 120
+_CLOSE_SIDE = 480
 _LOOSEST_SIDE = 32
+_EXACT = 0.02  # a misfit
 _CLEARLY = 3.0  # log-odds
 _RESAMPLING = 0.003  # the error that a change of resampler alone can cause
 _STEPS_IN_A_PIXEL = 0.6  # of a 28 px image
@@ -46,25 +48,33 @@ def assess(mechanism: Mechanism, sources: Tensor, targets: Tensor, candidates: T
     sources, targets = same_channels(sources, targets)
     geometry = geometry_of(mechanism)
     if geometry and not grid.still:
-        odds = _odds_of_matrices(geometry, grid, Greys(sources, targets, 2 * _SIDE), candidates)
+        odds = _odds_of_matrices(geometry, grid, Greys(sources, targets, _CLOSE_SIDE), candidates)
     else:
         pyramids = Pyramid(sources), Pyramid(targets)
         free_tone = not alters_tone(mechanism)
         level = partial(
             RenderedLevel, mechanism, grid.space, *pyramids, free_tone=free_tone, detail=1
         )
-        odds = _log_odds(level, grid, candidates)
+        odds, _ = _log_odds(level, grid, candidates)
     related, unique = odds.nan_to_num(-30).sigmoid().unbind(1)
     return Trust(related, unique, grid.space.contains(candidates[:, 0], RANGE_SLACK))
 
 
 def _odds_of_matrices(geometry: Geometry, grid: Grid, greys: Greys, candidates: Tensor) -> Tensor:
     def judge(rows: Tensor, pairs: GreyPairs) -> Tensor:
-        odds = _log_odds(partial(WarpedLevel, geometry, grid.space, pairs), grid, candidates[rows])
+        level_at = partial(WarpedLevel, geometry, grid.space, pairs)
+        odds, misfit = _log_odds(level_at, grid, candidates[rows])
         if not pairs.on_paper and geometry.shifts(grid.space):
             # The search keeps too few poses to meet each repeat of a pattern.
             scenes = pairs.targets.at(_SIDE / mean_side(pairs.targets.frame))
             odds[:, 1] = odds[:, 1].minimum(40 * (0.88 - repetition(scenes)))
+        # From afar, any two pages on a dark ground match by their outline and their lines.
+        is_large = all(mean_side(p.frame) > 2 * _SIDE for p in (pairs.sources, pairs.targets))
+        if is_large and len(exact := ((misfit < _EXACT) & (odds[:, 1] > 0)).nonzero()[:, 0]):
+            unit = grid.space.to_unit(candidates[rows[exact], 0])
+            share = contradiction(level_at(_CLOSE_SIDE, every_pixel=True), exact, unit)
+            allowed = 0.22 + 10 * misfit[exact]  # a slip that hardly shows from afar does so here
+            odds[exact, 0] = odds[exact, 0].minimum(40 * (allowed - share))
         return odds
 
     odds = candidates.new_empty(len(candidates), 2)
@@ -76,7 +86,10 @@ def _odds_of_matrices(geometry: Geometry, grid: Grid, greys: Greys, candidates: 
     return odds
 
 
-def _log_odds(level_at: Callable[[float], Level], grid: Grid, candidates: Tensor) -> Tensor:
+def _log_odds(
+    level_at: Callable[[float], Level], grid: Grid, candidates: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Those (B, 2) of being related and of being unique, and the winners' misfits."""
     rows = torch.arange(len(candidates), device=candidates.device)
     level = level_at(_SIDE)
     best = residual(level, rows, grid.space.to_unit(candidates[:, 0]))
@@ -86,7 +99,7 @@ def _log_odds(level_at: Callable[[float], Level], grid: Grid, candidates: Tensor
     unique = 3 * (
         _lead(level, level_at(_LOOSEST_SIDE), grid, candidates, best).clamp(min=1e-3).log() + 0.7
     )
-    return torch.stack([related, unique], 1)
+    return torch.stack([related, unique], 1), best.misfit
 
 
 def _lead(level: Level, coarse: Level, grid: Grid, candidates: Tensor, best: Residual) -> Tensor:

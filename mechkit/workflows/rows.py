@@ -13,7 +13,7 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
 from mechkit.ranks import ranks
 from mechkit.reports.table import flattened, write_csv
 from mechkit.results import Result
-from mechkit.runtime import PathLike, with_progress
+from mechkit.runtime import PathLike, light_collections, with_progress
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Result)
@@ -37,6 +37,7 @@ def for_each_size(
     return lambda targets: at(min(shape_of(targets)) if in_pixels else DECLARED_SIDE)
 
 
+@light_collections()
 def collect(
     rows: Iterable[R],
     count: int,

@@ -83,6 +83,27 @@ class _Painter:
         body = (5 * (self.field(2.5, 7) + self.uniform(0, 1.6))).clamp(0, 1)
         return body * self.envelope(0.65, 1.05) * self.texture()
 
+    def slabs(self) -> Tensor:
+        """A shape with straight edges, and two smaller ones joined to it or cut from it."""
+        x, y = self.axis(self.size), self.axis(self.size)[:, None]
+        heading = self.uniform(0, 2 * math.pi)
+
+        def slab(heading: Tensor, spread: float, widest: float) -> Tensor:
+            right, down = (axis - spread * self.normal(1, 1, 1) for axis in (x, y))
+            along = right * heading.cos() + down * heading.sin()
+            across = down * heading.cos() - right * heading.sin()
+            width = self.uniform(0.1, widest) + 0.15 * self.normal(1, 1, 1) * along
+            depth = torch.minimum(self.uniform(0.3, 0.95) - along.abs(), width - across.abs())
+            return (14 * (depth + 0.04 * self.field(2, 5)) + 0.5).clamp(0, 1)
+
+        body = slab(heading, 0.08, 0.7)
+        for _ in range(2):
+            heading = heading + 0.5 * self.normal(1, 1, 1) * (self.uniform(0, 1) < 0.6)
+            part = slab(heading, 0.3, 0.4)
+            joined = body.maximum(part * self.uniform(0.7, 1))
+            body = joined.where(self.uniform(0, 1) < 0.7, body * (1 - part * self.uniform(0, 1)))
+        return body * self.texture()
+
     def tinted(self, images: Tensor, share: float) -> Tensor:
         saturation = self.uniform(0, 0.5) * (self.uniform(0, 1) < share)
         return (images * (1 + saturation * self.normal(3, 1, 1))).clamp(0, 1)
@@ -99,16 +120,16 @@ def _bell(distance: Tensor) -> Tensor:
 
 
 def noise(count: int, size: int, generator: torch.Generator) -> Tensor:
-    """Strokes, textured blobs and scenes (count, 3, size, size), in both polarities."""
+    """Strokes, blobs, slabs and scenes (count, 3, size, size), in both polarities."""
 
     def painter(share: float) -> _Painter:
         return _Painter(math.ceil(share * count), size, generator)
 
-    figures = torch.cat([painter(0.6).strokes(), painter(0.25).blobs()])
+    figures = torch.cat([painter(0.65).strokes(), painter(0.1).blobs(), painter(0.15).slabs()])
     finish = _Painter(len(figures), size, generator)
     figures = finish.tinted(figures, 0.2)
     figures = figures.where(finish.uniform(0, 1) > 0.06, 1 - figures)
-    images = torch.cat([figures, painter(0.15).scenes()])
+    images = torch.cat([figures, painter(0.1).scenes()])
     return images[torch.randperm(len(images), generator=generator, device=generator.device)[:count]]
 
 

@@ -22,11 +22,12 @@ from mechkit import (
     get_mechanism,
     mixed_precision,
     resize,
+    restyle,
 )
 from mechkit_plugins.matcher.network import MatcherNetwork
-from mechkit_plugins.matcher.views import Views, restyle
+from mechkit_plugins.matcher.views import Views
 
-_TEMPERATURE = 0.05
+_TEMPERATURE = 0.06
 
 
 def _integers(values: Iterable[int]) -> tuple[int, ...]:
@@ -37,11 +38,11 @@ def _integers(values: Iterable[int]) -> tuple[int, ...]:
 class Matcher(Learner[MatcherNetwork]):
     name = "matcher"
 
-    steps: int = attrs.field(default=800, validator=[instance_of(int), ge(1)])
-    batch: int = attrs.field(default=128, validator=[instance_of(int), ge(4)])
+    steps: int = attrs.field(default=1200, validator=[instance_of(int), ge(1)])
+    batch: int = attrs.field(default=256, validator=[instance_of(int), ge(4)])
     learning_rate: float = attrs.field(default=8e-3, validator=ge(0.0))
     widths: tuple[int, ...] = attrs.field(
-        default=(24, 32, 48, 16), converter=_integers, validator=[min_len(4), max_len(4)]
+        default=(32, 32, 64, 16), converter=_integers, validator=[min_len(4), max_len(4)]
     )
 
     def build(self, task: Task) -> MatcherNetwork:

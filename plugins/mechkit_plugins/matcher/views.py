@@ -3,37 +3,8 @@
 import attrs
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from mechkit import Grid, Mechanism, Pairs, Space, smooth, standardised
-
-
-def _uniform(generator: torch.Generator, low: float, high: float, *shape: int) -> Tensor:
-    return torch.empty(shape, device=generator.device).uniform_(low, high, generator=generator)
-
-
-def _normal(generator: torch.Generator, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=generator, device=generator.device)
-
-
-def restyle(images: Tensor, generator: torch.Generator) -> Tensor:
-    """The same things as another hand or camera would show them."""
-    count, _, size, _ = images.shape
-    each = count, 1, 1, 1
-    linear = torch.eye(2, device=images.device) + 0.09 * _normal(generator, count, 2, 2)
-    slant = torch.cat([linear, 0.03 * _normal(generator, count, 2, 1)], 2)
-    knots = 0.065 * _normal(generator, count, 2, 4, 4)
-    bend = functional.interpolate(knots, size, mode="bicubic", align_corners=True)
-    grid = functional.affine_grid(slant, list(images.shape), align_corners=False)
-    images = functional.grid_sample(images, grid + bend.permute(0, 2, 3, 1), align_corners=False)
-    images = images.lerp(
-        smooth(images, 0.85 * size / 28), _uniform(generator, -0.3, 0.8, *each)
-    ).clamp(0, 1)
-    # Bending the tone curve of a blurred image makes its strokes thicker or thinner.
-    weight = _uniform(generator, -1, 1, *each).exp()
-    images = images * weight / (1 + (weight - 1) * images)
-    grain = _uniform(generator, 0, 0.2, *each).square() * _normal(generator, count, 1, size, size)
-    return (images * _uniform(generator, 0.7, 1.1, *each) + grain).clamp(0, 1)
+from mechkit import Grid, Mechanism, Pairs, Space, standardised
 
 
 @attrs.frozen
@@ -70,9 +41,10 @@ class Views:
         self, pairs: Pairs, least: float, most: float, generator: torch.Generator
     ) -> Tensor:
         """Guesses that are off by `least` to `most` grid steps along the worst parameter."""
-        direction = _uniform(generator, -1, 1, *pairs.params.shape)
+        direction = torch.empty_like(pairs.params).uniform_(-1, 1, generator=generator)
         direction = direction / direction.abs().amax(1, keepdim=True).clamp(min=1e-6)
-        miss = direction * _uniform(generator, least, most, len(direction), 1) * self.step
+        length = torch.empty_like(direction[:, :1]).uniform_(least, most, generator=generator)
+        miss = direction * length * self.step
         unit = self.space.to_unit(pairs.params)
         low, high = unit.clamp(max=0), unit.clamp(min=1)
         # Go the other way where the miss would leave the range.

@@ -1,32 +1,63 @@
-"""The default verifier: embed the query under every pose, and compare with each class at once."""
+"""The default verifier: embed the query in its likely poses, and compare it with every class."""
 
 import torch
+from torch import Tensor
 
-from mechkit import Gallery, Grid, MechkitError, References, Tools, Verifier, hookimpl, shape_of
-from mechkit_plugins.search.gallery import MAX_POSES, MAX_VIEWS, SearchGallery
+from mechkit import (
+    Gallery,
+    Grid,
+    MechkitError,
+    References,
+    Tools,
+    Verifier,
+    hookimpl,
+    restyle,
+    shape_of,
+)
+from mechkit_plugins.search.gallery import MOST_POSES, SearchGallery
+from mechkit_plugins.search.survey import MOST_VIEWS
 
-_MAX_FEATURE_VALUES = 2**27
+_MOST_FEATURE_VALUES = 2**27
+_VARIANTS_OF_A_CLASS = 64
+_WEIGHT_OF_VARIANTS = 3  # together, against their reference
+_MOST_VARIANTS = 4096
+
+
+def _with_variants(references: References) -> tuple[Tensor, Tensor, Tensor]:
+    """The images, then restyled copies of those in small classes; their owners; their weights."""
+    images, classes, class_count = references
+    allowed = min(_VARIANTS_OF_A_CLASS, _MOST_VARIANTS // class_count)
+    copies = allowed // classes.bincount()[classes]
+    copies = copies.where(copies > 1, 0)
+    own = torch.arange(len(images), device=images.device)
+    copied = own.repeat_interleave(copies)
+    if len(copied):  # drawn on the CPU, to be the same on any device
+        variants = restyle(images[copied].cpu(), torch.Generator().manual_seed(0))
+        images = torch.cat([images, variants.to(images.device)])
+    weights = torch.cat([torch.ones_like(own), copies[copied] / _WEIGHT_OF_VARIANTS]).rsqrt()
+    return images, torch.cat([own, copied]), weights[:, None]
 
 
 class Search(Verifier):
     name = "search"
 
     def prepare(self, references: References, tools: Tools) -> Gallery:
-        embed, mechanism, images = tools.embedding, tools.mechanism, references.images
+        embed, mechanism = tools.embedding, tools.mechanism
         if embed is None:
             raise MechkitError("This model has no embedding to search. Use --verifier pairwise.")
+        images, owners, weights = _with_variants(references)
         grid = Grid.of(mechanism).fitted(shape_of(images), shape_of(images))
         if mechanism.invertible:
-            poses = grid.poses(grid.space.names, MAX_POSES).to(images.device)
+            poses = grid.poses(grid.space.names, MOST_POSES).to(images.device)
             features = embed(images)[None]
         else:
-            affordable = _MAX_FEATURE_VALUES // (len(images) * embed(images[:1]).shape[1])
-            limit = max(1, min(MAX_VIEWS, affordable))
+            affordable = _MOST_FEATURE_VALUES // (len(images) * embed(images[:1]).shape[1])
+            limit = max(1, min(MOST_VIEWS, affordable))
             poses = grid.poses(grid.space.names, limit).to(images.device)
             rendered = (tools.renderer(images, pose.expand(len(images), -1)) for pose in poses)
             features = torch.stack(list(map(embed, rendered)))
         kept = torch.ones_like(references.classes, dtype=torch.bool)
-        return SearchGallery(references, tools, embed, poses, features, kept)
+        return SearchGallery(references, tools, embed, poses, features.mul_(weights), owners, kept)
 
 
 @hookimpl

@@ -1,8 +1,6 @@
-"""References prepared for the search.
+"""References prepared for the search."""
 
-A class is the subspace that its references' embeddings span, so a query may be explained by a
-blend of them, and the cost of a query hardly grows with their number.
-"""
+import functools
 
 import attrs
 import torch
@@ -16,20 +14,23 @@ from mechkit import (
     References,
     SearchEstimator,
     Tools,
+    misfit,
+    mixed_precision,
     shape_of,
 )
-from mechkit_plugins.search.likeness import overlap_likeness, subspace, thumbnail_likeness
+from mechkit_plugins.search.arbiter import Arbiter
+from mechkit_plugins.search.spans import Neighbours, Spans
+from mechkit_plugins.search.survey import MOST_VIEWS, Sighting, Survey
 
-MAX_POSES = 2048
-MAX_VIEWS = 160  # with more poses than this, thumbnails choose which to embed
-_SHORTLIST = 48
+MOST_POSES = 2048
+_RANK = 48
 _CONTENDERS = 3
-_REFINE_WITHIN = 1.3
+_ARBITER_WEIGHT = 0.4
 _FEW = 64
 _VALUES_AT_ONCE = 2**24
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class SearchGallery:
     references: References
     tools: Tools
@@ -37,97 +38,138 @@ class SearchGallery:
     poses: Tensor
     """(A, P)"""
     features: Tensor
-    """(1, N, D) if queries are undone, or (A, N, D) if the references are transformed."""
+    """(1, M, D) if queries are undone, or (A, M, D) if the references are transformed.
+
+    The references come first, then any variants of them.
+    """
+    owners: Tensor
+    """(M,): the reference that each row of the features shows."""
     kept: Tensor
-    members: list[Tensor] = attrs.field(init=False)
-    bases: Tensor = attrs.field(init=False)
-    """(1 or A, K, rank, D)"""
-
-    @members.default
-    def _members(self) -> list[Tensor]:
-        classes = self.references.classes.where(self.kept, -1)
-        return [(classes == k).nonzero()[:, 0] for k in range(self.references.class_count)]
-
-    @bases.default
-    def _bases(self) -> Tensor:
-        bases = [subspace(self.features[:, members]) for members in self.members]
-        rank = max(basis.shape[1] for basis in bases)
-        return torch.stack([functional.pad(b, (0, 0, 0, rank - b.shape[1])) for b in bases], 1)
 
     def keeping(self, kept: Tensor) -> Gallery:
         return attrs.evolve(self, kept=kept)
 
+    def _rows_of_classes(self, owners: Tensor | slice) -> list[Tensor]:
+        classes = self.references.classes.where(self.kept, -1)[owners]
+        return [(classes == k).nonzero()[:, 0] for k in range(self.references.class_count)]
+
+    @functools.cached_property
+    def _members(self) -> list[Tensor]:
+        return self._rows_of_classes(slice(None))
+
+    @functools.cached_property
+    def _spans(self) -> Spans:
+        return Spans.of(self.features, self._rows_of_classes(self.owners), _RANK)
+
+    @functools.cached_property
+    def _neighbours(self) -> Neighbours:
+        return Neighbours.of(self._spans, self.features, self._members)
+
+    @functools.cached_property
+    def _survey(self) -> Survey:
+        return Survey.of(self.tools.mechanism, self.poses, self.references.images, self._members)
+
+    @functools.cached_property
+    def _arbiter(self) -> Arbiter | None:
+        # Calibration, which leaves references out, asks how well classes fit and not which wins.
+        is_wanted = self.tools.mechanism.invertible and self.kept.all()
+        return Arbiter.of(self.features[0], self._members) if is_wanted else None
+
     def verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
-        projections = min(len(self.poses), MAX_VIEWS) * self.bases.shape[1:3].numel()
-        piece = max(1, min(128, _VALUES_AT_ONCE // projections)) * (1 if queries.is_cpu else 16)
+        projections = min(len(self.poses), MOST_VIEWS) * self._spans.bases.shape[1:3].numel()
+        values = max(projections, self._neighbours.offsets.numel())
+        piece = max(1, _VALUES_AT_ONCE * (1 if queries.is_cpu else 16) // values)
         found = map(self._verify, queries.split(piece), hypotheses.split(piece))
         return Evidence(*map(torch.cat, zip(*found, strict=True)))
 
     def _verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
-        poses = self.poses.expand(len(queries), -1, -1)
         if self.tools.mechanism.invertible:
-            if len(self.poses) > MAX_VIEWS:
-                images = self.references.images[self.kept]
-                likeness = thumbnail_likeness(self.tools.mechanism, self.poses, queries, images)
-                poses = self.poses[likeness.topk(_SHORTLIST).indices]
-            views = self._view(queries.repeat_interleave(poses.shape[1], 0), poses.flatten(0, 1))
-            views = views.unflatten(0, poses.shape[:2])
-            projections = torch.einsum("bad,krd->bakr", views, self.bases[0])
+            pose, coordinates, score = self._survey(queries, hypotheses, self._project)
         else:
-            views = self.embed(queries)[:, None]
-            projections = torch.einsum("bd,akrd->bakr", views[:, 0], self.bases)
-        score, pose = projections.square().sum(3).max(1)
-        evidence = Evidence(
-            self._nearest(views, pose), poses.take_along_dim(pose[..., None], 1), score * hypotheses
-        )
+            poses = torch.arange(len(self.poses), device=queries.device).expand(len(queries), -1)
+            pose, coordinates, score = Sighting.best(
+                poses, self._spans.project(self.embed(queries))
+            )
+        reference = self._neighbours.nearest(coordinates, pose.clamp(max=len(self.features) - 1))
+        evidence = Evidence(reference, self.poses[pose], score.clamp(max=1) * hypotheses)
         self._refine(queries, evidence)
-        return evidence._replace(score=evidence.score.clamp(0, 1))
+        self._arbitrate(queries, self.poses[pose], evidence.score)
+        return evidence
 
     def _view(self, queries: Tensor, params: Tensor) -> Tensor:
-        piece = 512 if queries.is_cpu else len(queries)
+        piece = 256 if queries.is_cpu else len(queries)
         undone = map(self.tools.mechanism.unapply, queries.split(piece), params.split(piece))
         return torch.cat(list(map(self.embed, undone)))
 
-    def _nearest(self, views: Tensor, pose: Tensor) -> Tensor:
-        """The reference (B, K) of each class that is most like the query at that class's pose."""
-        rows = torch.arange(len(views), device=views.device)
-        nearest = []
-        for members, own in zip(self.members, pose.unbind(1), strict=True):
-            if len(self.features) == 1:
-                likeness = (
-                    views[rows, own.clamp(max=views.shape[1] - 1)] @ self.features[0, members].T
-                )
-            else:
-                likeness = (self.features[:, members] @ views[:, 0].T)[own, :, rows]
-            nearest.append(members[likeness.argmax(1)])
-        return torch.stack(nearest, 1)
+    def _project(self, queries: Tensor, params: Tensor) -> Tensor:
+        views = self._view(queries, params)
+        with mixed_precision(views.device):
+            return self._spans.project(views)[:, 0].float()
 
     def _refine(self, queries: Tensor, evidence: Evidence) -> None:
         """Fit the pose of each leading class to its reference, and score it there."""
-        mechanism, class_count = self.tools.mechanism, evidence.score.shape[1]
+        mechanism = self.tools.mechanism
         # So many poses are covered only thinly, so a few references are each searched afresh.
-        afresh = len(self.poses) == MAX_POSES and len(self.kept) <= _FEW
-        # A lone reference fits badly between grid poses, so more of the runners-up get a chance.
-        rank = self.bases.shape[2]
-        most, slack = _CONTENDERS + 8 // rank, 0.1 + 0.3 / rank
-        top = evidence.score.topk(class_count if afresh else min(most, class_count))
-        in_reach = 1 - top.values <= _REFINE_WITHIN * (1 - top.values[:, :1]) + slack
-        rows, ranks = ((in_reach | afresh) & (top.values > 0)).nonzero().unbind(1)
-        if not len(rows):
+        afresh = len(self.poses) == MOST_POSES and len(self.kept) <= _FEW
+        # A thin span fits badly between grid poses, so more of the runners-up get a chance.
+        rank = self._spans.rank
+        chosen = (
+            (evidence.score > 0).nonzero().unbind(1)
+            if afresh
+            else _contenders(evidence.score, _CONTENDERS + 8 // rank, 1.0, 0.05 + 0.4 / rank)
+        )
+        if not len(queries := queries[chosen[0]]):
             return
-        chosen, queries = (rows, top.indices[rows, ranks]), queries[rows]
         sources = self.references.images[evidence.reference[chosen]]
         starts = None if afresh else evidence.params[chosen][:, None]
         params = SearchEstimator(mechanism, retry=False)(sources, queries, starts).params[:, 0]
         if mechanism.invertible and not afresh:
-            projections = torch.einsum("md,krd->mkr", self._view(queries, params), self.bases[0])
-            score = projections[torch.arange(len(rows)), chosen[1]].square().sum(1)
+            views = self._view(queries, params)
+            in_span = self._spans.project(views)[:, 0].square().sum(2).gather(1, chosen[1][:, None])
+            # A copy of a reference fits that one better than any blend.
+            as_copy = (views * self.features[0, evidence.reference[chosen]]).sum(1).clamp(min=0)
+            score = in_span[:, 0].maximum(as_copy.square())
         else:
             rebuilt = self.tools.renderer(sources, params)
             if afresh:  # a grey copy of a photograph is compared in grey
                 is_grey = (queries == queries[:, :1]).flatten(1).all(1).view(-1, 1, 1, 1)
                 rebuilt = rebuilt.mean(1, keepdim=True).where(is_grey, rebuilt)
             covered = mechanism.coverage(sources, params, shape_of(queries))
-            score = overlap_likeness(self.embed, rebuilt, queries, covered)
+            score = _overlap_likeness(self.embed, rebuilt, queries, covered)
         evidence.params[chosen] = params
-        evidence.score[chosen] = score.maximum(evidence.score[chosen])
+        evidence.score[chosen] = score.clamp(max=1).maximum(evidence.score[chosen])
+
+    def _arbitrate(self, queries: Tensor, params: Tensor, score: Tensor) -> None:
+        """In a close contest, lower the scores of the classes that the arbiter likes less."""
+        rows, classes = _contenders(score, _CONTENDERS, 1.4, 0.01)
+        is_contest = rows.bincount()[rows] > 1
+        chosen = rows[is_contest], classes[is_contest]
+        if not is_contest.any() or self._arbiter is None:
+            return
+        liking = torch.full_like(score, -torch.inf)
+        liking[chosen] = self._arbiter(self._view(queries[chosen[0]], params[chosen]), chosen[1])
+        penalty = _ARBITER_WEIGHT * (liking.amax(1, keepdim=True) - liking)[chosen]
+        lowered = score[chosen] - misfit(score[chosen]).exp() * penalty.expm1()
+        score[chosen] = lowered.maximum(score[chosen] / 10)
+
+
+def _contenders(score: Tensor, most: int, ratio: float, slack: float) -> tuple[Tensor, ...]:
+    """The queries and classes of scores (B, K) that leave little more unexplained than the best."""
+    top = score.topk(min(most, score.shape[1]))
+    in_reach = 1 - top.values <= ratio * (1 - top.values[:, :1]) + slack
+    rows, ranks = (in_reach & (top.values > 0)).nonzero().unbind(1)
+    return rows, top.indices[rows, ranks]
+
+
+def _overlap_likeness(
+    embed: Embedding, rebuilt: Tensor, queries: Tensor, covered: Tensor
+) -> Tensor:
+    """How alike (M,) reconstructions and their queries are, where they are `covered`."""
+    # The edge that the two then share would pass for likeness.
+    edge = embed(covered / 2) * (covered.amin((1, 2, 3)) == 0)[:, None]
+    first, second = (
+        functional.normalize(features - edge * (features * edge).sum(1, keepdim=True))
+        for features in (embed(rebuilt * covered), embed(queries * covered))
+    )
+    likeness = (first * second).sum(1).clamp(min=0).square()
+    return likeness * (covered.mean((1, 2, 3)) / 0.4).clamp(max=1) ** 0.25
