@@ -86,10 +86,10 @@ def standardised(rows: Tensor) -> Tensor:
 def correlation(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
     """Weighted correlation along the last axis; 0 where either side is flat."""
     weight = weight / weight.sum(-1, keepdim=True).clamp(min=TINY)
-    first = first - (weight * first).sum(-1, keepdim=True)
-    second = second - (weight * second).sum(-1, keepdim=True)
-    energy = (weight * first.square()).sum(-1) * (weight * second.square()).sum(-1)
-    return (weight * first * second).sum(-1) / (energy + TINY**2).sqrt()
+    both = torch.stack([first, second], -2)
+    both = both - both @ weight[..., None]
+    products = (both * weight[..., None, :]) @ both.mT
+    return products[..., 0, 1] / (products[..., 0, 0] * products[..., 1, 1] + TINY**2).sqrt()
 
 
 def is_blank(images: Tensor) -> Tensor:

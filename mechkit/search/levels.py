@@ -69,8 +69,9 @@ def nudged(unit: Tensor) -> tuple[Tensor, Tensor]:
 
 def inside(spots: Tensor, shape: Shape) -> Tensor:
     """1 for spots (M, 2, N) well inside an image of this shape, fading to 0 at its edge."""
-    margin = (1 - spots.abs()) * spots.new_tensor([shape[1] / 2, shape[0] / 2])[:, None]
-    return torch.minimum(margin[:, 0], margin[:, 1]).sub_(0.5).clamp_(0, 1)
+    half = spots.new_tensor([[shape[1] / 2], [shape[0] / 2]])
+    margin = torch.addcmul(half - 0.5, spots.abs(), half, value=-1)
+    return torch.minimum(margin[:, 0], margin[:, 1]).clamp_(0, 1)
 
 
 @attrs.frozen
@@ -94,7 +95,9 @@ class GreyPairs:
         finest = 16 * factor * min(self.targets.frame) / min(self.sources.frame)
         # An unreduced target may be sharper than its pitch allows, if it was warped plainly.
         sharpness = factor * (1.3 if factor == 1 else 1)
-        for share, group in reductions(sharpness * magnification(matrices) / finest):
+        whole = 2.0 ** math.ceil(-math.log2(finest))  # any larger share is the same image
+        shares = (sharpness * magnification(matrices) / finest).clamp(max=whole)
+        for share, group in reductions(shares):
             yield finest * share, group
 
 
@@ -135,27 +138,47 @@ class WarpedLevel:
 
     def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction:
         units, nudge = nudged(unit)
-        matrices = self._geometry.matrix(self._space.from_unit(units))
+        matrices = self._geometry.matrix(
+            self._space.from_unit(units if linearise else units[:, :1])
+        )
         to_source = to_grid(matrices, self._pairs.sources.frame)
-        spots, depth = locate(to_source[:, 0], self._points)
-        samples = spots.new_empty(len(rows), 3 if linearise else 1, self.shape.numel())
-        weight = torch.ones_like(depth[:, 0])
-        for factor, group in self._pairs.source_factors(self._factor, matrices[:, 0]):
-            images = self._source(factor)[:, : samples.shape[1]]
-            samples[group] = functional.grid_sample(
-                images[rows[group]], spots[group].mT[:, None], align_corners=False
-            )[:, :, 0]
-            if not self._pairs.on_paper:
-                weight[group] = inside(spots[group], shape_of(images))
+        if is_flat := not to_source[..., 2, :2].any():  # no perspective: the depth is one number
+            to_source = to_source[..., :2, :] / to_source[..., 2:, 2:]
+            spots = (to_source[:, 0].flatten(0, 1) @ self._points).view(len(rows), 2, self.cost)
+        else:
+            spots, depth = locate(to_source[:, 0], self._points)
+        samples, weight = self._sample(rows, spots, matrices[:, 0], 3 if linearise else 1)
         prediction = Prediction(samples[:, 0], self._targets[rows], weight)
         if not linearise:
             return prediction
-        slope = samples[:, 1:] / depth
-        slope = torch.cat([slope, -(slope * spots).sum(1, keepdim=True)], 1)
+        slope = samples[:, 1:]
+        if not is_flat:
+            slope = torch.cat([slope, -(slope * spots).sum(1, keepdim=True)], 1) / depth
         change = (to_source[:, 1:] - to_source[:, :1]).flatten(2) / nudge
         return prediction._replace(
             jacobian=change @ (slope[:, :, None] * self._points).flatten(1, 2)
         )
+
+    def _sample(
+        self, rows: Tensor, spots: Tensor, matrices: Tensor, channels: int
+    ) -> tuple[Tensor, Tensor]:
+        """Values (M, channels, N) of `_source` at the spots, and their weights (M, N)."""
+
+        def read(factor: float, rows: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
+            images = self._source(factor)[:, :channels].index_select(0, rows)
+            values = functional.grid_sample(images, spots.mT[:, None], align_corners=False)[:, :, 0]
+            if self._pairs.on_paper:
+                return values, torch.ones_like(values[:, 0])
+            return values, inside(spots, shape_of(images))
+
+        groups = list(self._pairs.source_factors(self._factor, matrices))
+        if len(groups) == 1:
+            return read(groups[0][0], rows, spots)
+        samples = spots.new_empty(len(rows), channels, self.cost)
+        weight = torch.empty_like(spots[:, 0])
+        for factor, group in groups:
+            samples[group], weight[group] = read(factor, rows[group], spots[group])
+        return samples, weight
 
     def _source(self, factor: float) -> Tensor:
         """The sources with their slopes along x and y, per unit of `grid_sample` coordinates."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mechkit.imaging import TINY, correlation
 from mechkit.mechanisms.compose import Geometry
@@ -11,7 +12,7 @@ from mechkit.mechanisms.parameters import Space
 from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, Prediction, nudged
 
-_VALUES_AT_ONCE = 2**17  # on a CPU, larger pieces fall out of the cache
+_VALUES_AT_ONCE = 2**18  # on a CPU, larger pieces fall out of the cache
 _LEAST_GAIN = 0.25  # of the ratio of contrasts
 _SETTLED = 0.03  # of a grid step
 
@@ -35,16 +36,18 @@ def agreement(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
     return in_pieces(level, measure, rows, unit)
 
 
-def _step(prediction: Prediction, free_tone: bool) -> Tensor:
+def _step(prediction: Prediction, free: Tensor, free_tone: bool) -> Tensor:
     values, target, weight, jacobian, nuisance = prediction
     assert jacobian is not None
     rest = [column[:, None] for column in (nuisance, values, target) if column is not None]
     columns = torch.cat([jacobian, *rest], 1)
-    weight = weight[:, None]
-    if free_tone:
-        total = weight.sum(2, keepdim=True).clamp(min=TINY)
-        columns = columns - (columns @ weight.mT) / total
-    gram = (columns * weight) @ columns.mT
+    weighted = columns * weight[:, None]
+    gram = weighted @ columns.mT
+    if free_tone:  # about the means
+        sums, total = weighted.sum(2, keepdim=True), weight.sum(1)[:, None, None]
+        gram = gram - sums * sums.mT / total.clamp(min=TINY)
+    free = functional.pad(free, (0, len(rest)), value=True)
+    gram = gram * (free[:, None] & free)
     if not free_tone:
         change = _solve(gram[:, :-2, :-2], gram[:, :-2, -1] - gram[:, :-2, -2])
         return change[:, : jacobian.shape[1]].nan_to_num(0, 0, 0)
@@ -71,10 +74,7 @@ def refine(
     low, high = _limits(grid.space, unit.device)
 
     def step(rows: Tensor, unit: Tensor) -> Tensor:
-        prediction = level.predict(rows, unit, linearise=True)
-        assert prediction.jacobian is not None
-        prediction.jacobian.mul_(free[:, None])
-        return _step(prediction, level.free_tone)
+        return _step(level.predict(rows, unit, linearise=True), free, level.free_tone)
 
     unit = unit.clone()
     moving = torch.arange(len(unit), device=unit.device)
