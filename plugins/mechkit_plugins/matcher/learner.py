@@ -38,7 +38,7 @@ def _integers(values: Iterable[int]) -> tuple[int, ...]:
 class Matcher(Learner[MatcherNetwork]):
     name = "matcher"
 
-    steps: int = attrs.field(default=1200, validator=[instance_of(int), ge(1)])
+    steps: int = attrs.field(default=700, validator=[instance_of(int), ge(1)])
     batch: int = attrs.field(default=256, validator=[instance_of(int), ge(4)])
     learning_rate: float = attrs.field(default=8e-3, validator=ge(0.0))
     widths: tuple[int, ...] = attrs.field(
