@@ -262,6 +262,25 @@ def test_a_classifier_gets_its_own_size_preprocessing_and_class_order(alphabet):
     assert share_right(results, labels) > 0.95
 
 
+@pytest.mark.parametrize("references", [None, "glyphs:train"])
+def test_small_queries_are_enlarged_for_a_classifier_only_a_few_at_a_time(glyphs, references):
+    held = []
+
+    def spy(views):
+        held.append(views.untyped_storage().nbytes())
+        return views[:, 0, 0, :18]
+
+    classify(glyphs, references, "rotation", classifier=Classifier(spy, size=256, channels=1))
+    assert max(held) <= 2**22
+
+
+def test_a_class_of_one_reference_allows_for_another_hand(digits):
+    images, labels = digits
+    queries, _ = transformed("rotation", images)
+    draws = [classify(queries, "mnist:train", "rotation", per_class=1, seed=n) for n in range(3)]
+    assert np.mean([share_right(results, labels) for results in draws]) > 0.78
+
+
 def test_a_classifier_left_in_training_mode_is_neither_changed_nor_used_so(glyphs):
     model = torch.nn.Sequential(
         torch.nn.BatchNorm2d(1), torch.nn.Flatten(), torch.nn.Linear(784, 3)

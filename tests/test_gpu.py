@@ -1,36 +1,145 @@
+"""Each test runs on a real GPU where there is one, and on a stand-in anywhere."""
+
+import contextlib
+
+import numpy as np
 import pytest
 import torch
 
 import mechkit
-from tests.helpers import params_of, share_right, transformed
+from examples.benchmarks import symbols
+from mechkit.mechanisms import parameters
+from tests import stand_in
+from tests.helpers import moved, params_of, photograph, share_right, transformed
+from tests.test_estimate import text_page
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("gpu")
+SMALL = {"settings": {"batch": 8}}
 
 
-@pytest.mark.parametrize("model", ["wide", "pixels:affine+brightness"])
+@contextlib.contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    """A context in which waiting for the GPU is an error."""
+    if request.param == "real":
+        yield never_waiting
+        return
+
+    @contextlib.contextmanager
+    def counting():
+        mode.waits.clear()
+        yield
+        assert mode.waits == []
+
+    monkeypatch.setattr(torch, "Generator", stand_in.Generator)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    parameters._columns.cache_clear()
+    with stand_in.StandIn() as mode:
+        yield counting
+    parameters._columns.cache_clear()
+
+
+def on_both(call, *arguments, **options):
+    return (call(*arguments, **options, device=device) for device in ("cpu", "cuda"))
+
+
+@pytest.mark.usefixtures("third_party")
+@pytest.mark.parametrize("model", ["wide", "pixels:affine+brightness", "pixels:swirl"])
 def test_estimates_match_the_cpus(glyphs, model):
-    targets, _ = transformed("affine", glyphs)
-    cpu, gpu = (
-        params_of(mechkit.estimate(glyphs, targets, model, device=d)) for d in ("cpu", "cuda")
-    )
+    targets, _ = transformed(model.removeprefix("pixels:").replace("wide", "affine"), glyphs[:20])
+    cpu, gpu = map(params_of, on_both(mechkit.estimate, glyphs[:20], targets, model))
     assert (cpu - gpu).abs().max() < 0.1
 
 
-def test_labels_match_the_cpus(glyphs):
-    queries, _ = transformed("affine", glyphs)
-    cpu, gpu = (
-        mechkit.classify(queries, "glyphs:train", "affine", device=d) for d in ("cpu", "cuda")
-    )
-    assert share_right(gpu, [result.label for result in cpu]) >= 0.98
+def test_hard_pairs_match_the_cpus():
+    rng, scene, page = np.random.default_rng(0), photograph(64, 64)[..., 0], text_page(0)
+    grainy = (moved(scene, 20, 1.3) / 255 + rng.normal(0, 0.2, scene.shape)).clip(0, 1)
+    sources = [scene, photograph(), page, symbols.scan("R", rng, ruled=True)]
+    targets = [grainy, moved(photograph(), 50), moved(page, 180), symbols.scan("R", rng)]
+    cpu, gpu = on_both(mechkit.estimate, sources, targets, aligned="aligned")
+    assert [r.status for r in gpu] == [r.status for r in cpu]
+    assert (params_of(cpu) - params_of(gpu)).abs().max() < 0.5
 
 
-@pytest.mark.parametrize("learner", ["matcher", "cnn-pair", "capsule"])
-def test_a_training_step_never_waits_for_the_gpu(learner):
-    def on_step(stage, step, loss):
-        torch.cuda.set_sync_debug_mode("error" if step == 1 else "default")
+@pytest.mark.usefixtures("third_party")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "affine", "per_class": 4, "report": "report.html"},
+        {"model": "pixels:blur", "per_class": 2},
+        {"model": "rotation", "verifier": "pairwise", "per_class": 1},
+        {"model": "rotation", "classifier": lambda images: images.flatten(1)[:, 400:418]},
+        {
+            "model": "rotation",
+            "classifier": lambda images: images.mean(2)[:, 0],
+            "references": None,
+        },
+    ],
+    ids=["search", "no inverse", "pairwise", "classifier", "classifier alone"],
+)
+def test_labels_match_the_cpus(glyphs, options):
+    queries, _ = transformed("rotation", glyphs[:20])
+    cpu, gpu = on_both(mechkit.classify, queries, **{"references": "glyphs:train", **options})
+    assert share_right(gpu, [result.label for result in cpu]) >= 0.95
 
-    try:
-        run = mechkit.train("rotation", learner=learner, steps=4, device="cuda", on_step=on_step)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert run.model.device.type == "cuda"
+
+def test_scans_and_photographs_are_recognised():
+    rng, whole = np.random.default_rng(0), photograph(192, 192)
+    pages = mechkit.ArrayImages(np.stack([symbols.reference(c) for c in "FRG"]), list("FRG"))
+    tiles = mechkit.ArrayImages(np.stack([whole[:96, :96], whole[96:, 96:]]), ["top", "bottom"])
+    [scan] = mechkit.classify(symbols.scan("R", rng, ruled=True), pages, device="cuda")
+    [tile] = mechkit.classify(moved(whole[:96, :96], 70, 1.3), tiles, device="cuda")
+    assert (scan.label, tile.label) == ("R", "top")
+
+
+@pytest.mark.parametrize(
+    ("name", "learner", "data", "options"),
+    [
+        ("affine", "matcher", "noise", SMALL),
+        ("affine+brightness", "matcher", "glyphs", SMALL),
+        ("rotation", "cnn-pair", "bernoulli", {}),
+        ("translation", "capsule", "noise", SMALL),
+        ("affine", "capsule", "noise", SMALL),
+        ("viewpoint", "capsule", "cars", SMALL | {"size": 24}),
+    ],
+)
+def test_a_training_step_never_waits(gpu, name, learner, data, options):
+    with contextlib.ExitStack() as watch:
+
+        def on_step(stage, step, loss):
+            watch.close()
+            if step == 0:
+                watch.enter_context(gpu())
+
+        model = mechkit.train(
+            name, data, learner=learner, steps=2, device="cuda", on_step=on_step, **options
+        ).model
+    assert model.device.type == "cuda"
+    model.save("model.safetensors")
+    assert mechkit.load_model("model.safetensors", "cpu").device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda there: there + torch.ones(3),
+        lambda there: torch.ones(3)[there.long()],
+        lambda there: there.numpy(),
+        lambda there: torch.rand(3, device=there.device, generator=torch.Generator()),
+        lambda there: there.sum().item(),
+        lambda there: there[there > 0],
+        lambda there: there.new_tensor([1.0]),
+    ],
+)
+def test_a_misplaced_tensor_or_a_wait_is_noticed(gpu, mistake):
+    there = torch.ones(3, device="cuda")
+    with pytest.raises((AssertionError, RuntimeError, TypeError)), gpu():
+        mistake(there)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 _Item: TypeAlias = tuple[int, tuple[Tensor, ...] | UnreadableImageError]
 
-_WINDOW_ITEMS = 2048
+_WINDOW_ITEMS = 1024
 _WINDOW_VALUES = 2**24
 
 

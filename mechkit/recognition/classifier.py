@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mechkit.errors import MechkitError
 from mechkit.host import import_file
-from mechkit.imaging import Shape, fill_frame, with_channels
+from mechkit.imaging import Shape, fill_frame, shape_of, with_channels
 
 _PIXELS_AT_ONCE = 2**19
 
@@ -40,22 +40,26 @@ class Classifier:
     preprocess: Callable[[Tensor], Tensor] | None = None
     classes: tuple[str, ...] | None = attrs.field(default=None, converter=_names)
 
+    def piece(self, like: Tensor) -> int:
+        """How many such images it is shown at once."""
+        height, width = self.size or shape_of(like)
+        return max(1, _PIXELS_AT_ONCE * (1 if like.is_cpu else 32) // (height * width))
+
     def __call__(self, images: Tensor) -> Tensor:
         """Logits (B, K), on the images' device."""
-        images = fill_frame(images, self.size) if self.size else images
-        images = with_channels(images, self.channels or images.shape[1])
-        piece = max(1, _PIXELS_AT_ONCE * (1 if images.is_cpu else 32) // images[0, 0].numel())
         modules = self.model.modules() if isinstance(self.model, nn.Module) else ()
         training = [module for module in modules if module.training]
         try:
             for module in training:
                 module.training = False
-            return torch.cat([self._logits(part) for part in images.split(piece)])
+            return torch.cat([self._logits(part) for part in images.split(self.piece(images))])
         finally:
             for module in training:
                 module.training = True
 
     def _logits(self, images: Tensor) -> Tensor:
+        images = fill_frame(images, self.size) if self.size else images
+        images = with_channels(images, self.channels or images.shape[1])
         weights = self.model.parameters() if isinstance(self.model, nn.Module) else ()
         like = next((w for w in weights if w.is_floating_point()), images)
         try:

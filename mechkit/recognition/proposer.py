@@ -1,6 +1,6 @@
 """The classifier's part in the engine: it proposes classes, then judges the undone views."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -92,11 +92,15 @@ class Proposer:
     def _ask(
         self, readings: Sequence[Reading], view: Callable[[Tensor, Shape, list[int]], Tensor]
     ) -> Opinion:
-        def views(shapes: tuple[Shape, torch.Size], rows: list[int]) -> Tensor:
-            return view(torch.stack([readings[row].content for row in rows]), shapes[0], rows)
+        def logits(shapes: tuple[Shape, torch.Size], rows: list[int]) -> Iterator[Tensor]:
+            piece = self._classifier.piece(readings[0].content)
+            for start in range(0, len(rows), piece):
+                part = rows[start : start + piece]
+                views = view(torch.stack([readings[row].content for row in part]), shapes[0], part)
+                yield from self._classifier(self._library.framer.like_references(views))
 
-        images = torch.stack(map_groups(((r.frame, r.content.shape) for r in readings), views))
-        believed = self._classifier(self._library.framer.like_references(images)).log_softmax(1)
+        kinds = ((reading.frame, reading.content.shape) for reading in readings)
+        believed = torch.stack(map_groups(kinds, logits)).log_softmax(1)
         bounded = believed.clamp(min=-60)  # a masked output would swamp the mean
         conviction = bounded - bounded.mean(1, keepdim=True)
         return Opinion(believed[:, self._outputs], conviction[:, self._outputs])

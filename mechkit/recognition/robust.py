@@ -45,13 +45,22 @@ class Robust(nn.Module):
     def _view(self, images: Tensor, pose: Tensor, is_plain: Tensor) -> Tensor:
         """Paper goes on past the frame. A scene is mirrored: flat corners would look like a rim."""
         mechanism, params = self.mechanism, pose.expand(len(images), -1)
-        view = on_own_background(lambda batch: mechanism.unapply(batch, params), images)
-        if is_plain.all() or not isinstance(mechanism, MatrixMechanism):
-            return view
-        mirrored = warp(images, invert(mechanism.matrix(params)), shape_of(images), "reflection")
-        return view.where(is_plain.view(-1, 1, 1, 1), mirrored)
+        views = torch.empty_like(images)
+        if not isinstance(mechanism, MatrixMechanism):
+            is_plain = torch.ones_like(is_plain)
+        elif not is_plain.all():
+            undo = invert(mechanism.matrix(params[~is_plain]))
+            views[~is_plain] = warp(images[~is_plain], undo, shape_of(images), "reflection")
+        if is_plain.any():
+            views[is_plain] = on_own_background(
+                lambda batch: mechanism.unapply(batch, params[is_plain]), images[is_plain]
+            )
+        return views
 
     def forward(self, images: Tensor) -> Tensor:
+        return torch.cat(list(map(self._pooled, images.split(self.classifier.piece(images)))))
+
+    def _pooled(self, images: Tensor) -> Tensor:
         if self.classifier.size:
             images = fill_frame(images, self.classifier.size)
         space, shape = self.mechanism.space, shape_of(images)

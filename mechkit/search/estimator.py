@@ -62,31 +62,27 @@ class SearchEstimator:
         """Find the parameters that the matrix depends on."""
         free, greys = grid.free(grid.moving, targets.device), Greys(sources, targets)
 
-        def solve(rows: Tensor, pairs: GreyPairs) -> Beam:
+        def solve(rows: Tensor, pairs: GreyPairs) -> tuple[Aligner, Beam]:
             aligner = Aligner(geometry, grid, pairs, free)
-            if starts is not None:
-                return aligner.polish(aligner.descend(starts.select(rows), DECLARED_SIDE))
-            beam = self._reranked(aligner.search(self._retry), sources, targets, rows)
-            return aligner.polish(beam.best(FINALISTS))
-
-        def misfit(pairs: GreyPairs, beam: Beam, rows: Tensor) -> Tensor:
-            return Aligner(geometry, grid, pairs, free).misfit(beam, rows)
+            if starts is None:
+                beam = self._reranked(aligner.search(self._retry), sources, targets, rows)
+                return aligner, aligner.polish(beam.best(FINALISTS))
+            return aligner, aligner.polish(aligner.descend(starts.select(rows), DECLARED_SIDE))
 
         found = Beam.of(grid, targets.new_ones(len(targets), FINALISTS, len(grid.space)))
+        as_ink = targets.new_zeros(len(targets))
         for rows, pairs in greys.likeliest():
-            beam = solve(rows, pairs)
+            aligner, beam = solve(rows, pairs)
             found = found.replacing(rows, beam)
-            doubtful = greys.is_doubtful[rows].nonzero()[:, 0]
-            if not (self._retry and len(doubtful)):
-                continue
-            as_ink = misfit(pairs, beam, doubtful)
-            rows, as_ink = rows[doubtful][as_ink > _EXACT], as_ink[as_ink > _EXACT]
-            if len(rows):
-                scenes = greys.read(rows, on_paper=False)
-                beam = solve(rows, scenes)
-                as_scene = misfit(scenes, beam, torch.arange(len(rows), device=rows.device))
-                is_better = as_scene < (as_ink / 2).clamp(max=CLOSE)
-                found = found.replacing(rows[is_better], beam.select(is_better))
+            if self._retry and len(doubtful := greys.is_doubtful[rows].nonzero()[:, 0]):
+                as_ink[rows[doubtful]] = aligner.misfit(beam, doubtful)
+
+        # What passed for paper may be a quiet part of a scene.
+        if len(rows := (as_ink > _EXACT).nonzero()[:, 0]):
+            aligner, beam = solve(rows, greys.read(rows, on_paper=False))
+            as_scene = aligner.misfit(beam, torch.arange(len(rows), device=rows.device))
+            is_better = as_scene < (as_ink[rows] / 2).clamp(max=CLOSE)
+            found = found.replacing(rows[is_better], beam.select(is_better))
         return found
 
     def _fit(

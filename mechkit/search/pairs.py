@@ -37,7 +37,7 @@ def _to_grey(sources: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
     centred = images - images.mean((2, 3), keepdim=True)
-    spread = centred.norm(dim=(2, 3), keepdim=True) / mean_side(shape_of(images))
+    spread: Tensor = centred.norm(dim=(2, 3), keepdim=True) / mean_side(shape_of(images))
     return (images if on_paper else centred) / spread.clamp(min=1e-5)
 
 
