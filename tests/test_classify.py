@@ -278,7 +278,7 @@ def test_a_class_of_one_reference_allows_for_another_hand(digits):
     images, labels = digits
     queries, _ = transformed("rotation", images)
     draws = [classify(queries, "mnist:train", "rotation", per_class=1, seed=n) for n in range(3)]
-    assert np.mean([share_right(results, labels) for results in draws]) > 0.78
+    assert np.mean([share_right(results, labels) for results in draws]) > 0.84
 
 
 def test_a_classifier_left_in_training_mode_is_neither_changed_nor_used_so(glyphs):
