@@ -12,7 +12,7 @@ from mechkit.interfaces import Gallery, References
 _ENOUGH_HELD_OUT = 3
 _STEEPNESS = 10.0
 _CLEARLY_BETTER = 1.0
-_LOOK_ALIKE = -2.0  # a symbol with one stroke more may fit as well as this
+_LOOK_ALIKE = -2.2  # a symbol with one stroke more may fit as well as this
 _RESAMPLING = -2.6  # even an exact copy may fit no better than this
 
 

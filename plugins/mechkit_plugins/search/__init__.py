@@ -18,8 +18,9 @@ from mechkit_plugins.search.gallery import MOST_POSES, SearchGallery
 from mechkit_plugins.search.survey import MOST_VIEWS
 
 _MOST_FEATURE_VALUES = 2**27
-_VARIANTS_OF_A_CLASS = 64
-_WEIGHT_OF_VARIANTS = 3  # together, against their reference
+_VARIANTS_OF_A_CLASS = 256
+_WEIGHT_OF_VARIANTS = 16  # of a class's together, in references
+_SMALL_CLASS = 32
 _MOST_VARIANTS = 4096
 
 
@@ -27,14 +28,15 @@ def _with_variants(references: References) -> tuple[Tensor, Tensor, Tensor]:
     """The images, then restyled copies of those in small classes; their owners; their weights."""
     images, classes, class_count = references
     allowed = min(_VARIANTS_OF_A_CLASS, _MOST_VARIANTS // class_count)
-    copies = allowed // classes.bincount()[classes]
-    copies = copies.where(copies > 1, 0)
+    sizes = classes.bincount()[classes]
+    copies = allowed // sizes
+    copies = copies.where((copies > 1) & (sizes <= _SMALL_CLASS), 0)
     own = torch.arange(len(images), device=images.device)
     copied = own.repeat_interleave(copies)
     if len(copied):  # drawn on the CPU, to be the same on any device
         variants = restyle(images[copied].cpu(), torch.Generator().manual_seed(0))
         images = torch.cat([images, variants.to(images.device)])
-    weights = torch.cat([torch.ones_like(own), copies[copied] / _WEIGHT_OF_VARIANTS]).rsqrt()
+    weights = torch.cat([torch.ones_like(own), (copies * sizes)[copied] / _WEIGHT_OF_VARIANTS]).rsqrt()
     return images, torch.cat([own, copied]), weights[:, None]
 
 
