@@ -136,6 +136,14 @@ def test_symbols_cropped_to_their_ink_need_no_margin(font, crop_references):
     assert [(r.label, r.status) for r in results] == [(c, "ok") for c in pages]
 
 
+def test_a_narrow_reference_cropped_to_its_ink_keeps_its_gap():
+    pages = {
+        str(n): np.uint8(255 - 255 * symbols.symbol(c, side=129)) for n, c in enumerate("i!%+?")
+    }
+    references = as_folder({label: cropped(page) for label, page in pages.items()})
+    assert [r.label for r in classify(list(pages.values()), references)] == list(pages)
+
+
 @pytest.mark.parametrize(
     "change",
     [

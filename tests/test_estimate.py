@@ -178,7 +178,7 @@ def text_page(seed):
 def test_a_page_of_text_aligns_with_itself_and_with_no_other(seed, angle):
     page = text_page(seed)
     same, other = estimate(page, [moved(page, angle, 1, 20, -15), text_page(seed + 10)])
-    assert_found(same, dx=20, dy=-15)
+    assert_found(same, 0.05, dx=20, dy=-15)
     assert abs(same.params["angle"]) == pytest.approx(angle, abs=0.1)
     assert other.status == "no_match"
 

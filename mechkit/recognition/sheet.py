@@ -55,7 +55,9 @@ class Sheet:
         # Where ink or a rotation's fill covers the border, the fit takes that for the paper.
         inked = strokes.amax(1) > 0.3 * strokes.amax((1, 2, 3))[:, None, None]
         is_crowded = ~paper.has_margin | (inked.float().mean((1, 2)) > 0.35)
-        is_rough = ~paper.has_margin & (paper.roughness > 0.05)
+        darkest, lightest = pixels.mean(1).flatten(1).aminmax(dim=1)
+        tone = (paper.surface((1, 1)).mean((1, 2, 3)) - darkest) / (lightest - darkest + TINY)
+        is_rough = ~paper.has_margin & ((paper.roughness > 0.05) | ((tone - 0.5).abs() < 0.2))
         is_doubtful = (
             is_rough | (paper.bare_border < 0.6) | (is_crowded & (paper.polarity != self.polarity))
         )

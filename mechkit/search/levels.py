@@ -51,6 +51,10 @@ class Level(Protocol):
         """The channels, height and width that the N values of a prediction unfold to."""
 
     @property
+    def side(self) -> float:
+        """The mean side of the targets at this resolution."""
+
+    @property
     def cost(self) -> int:
         """How many values one prediction handles."""
 
@@ -124,9 +128,8 @@ class WarpedLevel:
         self._geometry, self._space, self._pairs = geometry, space, pairs
         self._factor = min(1, side / mean_side(pairs.targets.frame))
         targets = pairs.targets.at(self._factor)
-        stride = (
-            1 if every_pixel else math.ceil(mean_side(shape_of(targets)) / math.sqrt(_MAX_POINTS))
-        )
+        self.side = mean_side(shape_of(targets))
+        stride = 1 if every_pixel else math.ceil(self.side / math.sqrt(_MAX_POINTS))
         (height, width), (tall, wide) = shape_of(targets), pairs.targets.frame
         y, x = _staggered((height, width), stride, targets.device)
         self.shape = torch.Size([1, *y.shape])
@@ -209,6 +212,7 @@ class RenderedLevel:
         self._factor = factor if follows_resolution(mechanism) else 1
         self._shape = scaled_shape(targets.frame, self._factor)
         self._sources = sources.at(self._factor)
+        self.side = factor * mean_side(targets.frame)
         self.shape = torch.Size(
             [self._sources.shape[1], *scaled_shape(targets.frame, factor * detail)]
         )

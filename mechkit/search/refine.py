@@ -8,13 +8,13 @@ from torch.nn import functional
 
 from mechkit.imaging import TINY, correlation
 from mechkit.mechanisms.compose import Geometry
-from mechkit.mechanisms.parameters import Space
+from mechkit.mechanisms.parameters import DECLARED_SIDE, Space
 from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, Prediction, nudged
 
 _VALUES_AT_ONCE = 2**18  # on a CPU, larger pieces fall out of the cache
 _LEAST_GAIN = 0.25  # of the ratio of contrasts
-_SETTLED = 0.03  # of a grid step
+_SETTLED = 0.03  # of a grid step at 28 px, and less in proportion on larger images
 
 
 def in_pieces(level: Level, job: Callable[..., Tensor], rows: Tensor, unit: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def refine(
         pace = pace / (1 - following.clamp(max=0))
         length = (pace * change).abs().amax(1, True)
         unit[moving] = (unit[moving] + reach * pace * change / length.clamp(min=1)).clamp(low, high)
-        goes_on = length[:, 0] > _SETTLED * min(1, 28 / level.shape.numel() ** 0.5)
+        goes_on = length[:, 0] > _SETTLED * min(1, DECLARED_SIDE / level.side)
         moving, last, pace = moving[goes_on], change[goes_on], pace[goes_on]
     return unit
 

@@ -36,7 +36,9 @@ def _with_variants(references: References) -> tuple[Tensor, Tensor, Tensor]:
     if len(copied):  # drawn on the CPU, to be the same on any device
         variants = restyle(images[copied].cpu(), torch.Generator().manual_seed(0))
         images = torch.cat([images, variants.to(images.device)])
-    weights = torch.cat([torch.ones_like(own), (copies * sizes)[copied] / _WEIGHT_OF_VARIANTS]).rsqrt()
+    weights = torch.cat(
+        [torch.ones_like(own), (copies * sizes)[copied] / _WEIGHT_OF_VARIANTS]
+    ).rsqrt()
     return images, torch.cat([own, copied]), weights[:, None]
 
 
