@@ -95,6 +95,13 @@ def test_a_stroke_more_makes_a_stranger_however_unlike_the_classes_are():
     assert [r.status for r in results] == ["ok"] + 4 * ["no_match"]
 
 
+def test_classes_of_unlike_members_do_not_let_strangers_in():
+    rng = np.random.default_rng(0)
+    known = ArrayImages(np.stack([symbols.reference(c) for c in "AOXT4S"]), list("aabbcc"))
+    results = classify([symbols.scan(c, rng) for c in "AT&ЖR%"], known)
+    assert [r.status for r in results] == 2 * ["ok"] + 4 * ["no_match"]
+
+
 def test_classes_that_turn_into_each_other_are_ambiguous():
     rng = np.random.default_rng(0)
     twins = list("69dpnu+\N{MULTIPLICATION SIGN}")
@@ -232,6 +239,20 @@ def test_the_engine_rescues_an_upright_classifier(alphabet):
     )
     first = classify(queries, "glyphs:train", "rotation", classifier=classifier, top_k=1)
     assert [r.label for r in first] == [r.label for r in alone]
+
+
+def test_an_overconfident_classifier_gets_no_more_say(alphabet):
+    images, _, model = alphabet
+    queries = transformed("rotation", images)[0] + 0.3 * images.roll(1, 0)
+
+    def scores(factor):
+        def classifier(batch):
+            return factor * model(batch).tanh()
+
+        results = classify(queries.clamp(max=1), "glyphs:train", "rotation", classifier=classifier)
+        return [result.score for result in results]
+
+    assert scores(15) == pytest.approx(scores(28), abs=0.01)
 
 
 def test_a_classifier_needs_no_references(alphabet):

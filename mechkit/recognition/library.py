@@ -13,7 +13,7 @@ from mechkit.errors import MechkitError
 from mechkit.imaging import Shape, is_blank, reduced
 from mechkit.interfaces import References
 from mechkit.mechanisms.base import Mechanism
-from mechkit.recognition.framing import Framer
+from mechkit.recognition.framing import Framer, Reading
 
 log = logging.getLogger("mechkit")
 
@@ -42,6 +42,12 @@ class Library:
     def original(self, name: str) -> Tensor:
         """A reference as it was given."""
         return self._images.read(self._images.names.index(name))
+
+    def specimens(self, most: int) -> list[Reading]:
+        """Some of the references, read as queries are."""
+        names = self.names[:: -(-len(self.names) // most)]
+        images = (self.original(name)[None].to(self.matrices.device) for name in names)
+        return [self.framer.read(image)[0][0] for image in images]
 
     @classmethod
     def read(

@@ -23,6 +23,8 @@ from mechkit.search.grid import Grid
 _UNDONE_WEIGHT = 0.385
 _UPRIGHT_WEIGHT = 0.54
 _COST_OF_A_STEP = 0.45
+_USUAL_CONVICTION = 15  # of the classifier of that fit, for an upright image
+_SPECIMENS = 24
 
 
 class Opinion(NamedTuple):
@@ -48,6 +50,9 @@ class Proposer:
                 "it does."
             )
         self._outputs = [named.index(label) for label in library.classes]
+        # A classifier with larger logits is no likelier to be right.
+        usual = self.propose(library.specimens(_SPECIMENS)).conviction.amax(1).median()
+        self._temper = _USUAL_CONVICTION / max(float(usual), _USUAL_CONVICTION)
 
     def propose(self, readings: Sequence[Reading]) -> Opinion:
         """Its opinion of the queries as they are."""
@@ -73,7 +78,7 @@ class Proposer:
         sides = params.new_tensor([min(reading.frame) for reading in readings])
         declared = mechanism.space.rescale(params, DECLARED_SIDE / sides, frames.amin(1) / sides)
         steps = Grid.of(mechanism).distance(declared, mechanism.space.identity(params.device))
-        upright = _UPRIGHT_WEIGHT * proposed - _COST_OF_A_STEP * steps
+        upright = _UPRIGHT_WEIGHT * self._temper * proposed - _COST_OF_A_STEP * steps
         geometry = geometry_of(mechanism)
         if not (geometry or mechanism.invertible):
             return softplus(upright)
@@ -87,7 +92,7 @@ class Proposer:
             return warp_reduced(content, frame, matrices, self._shape)
 
         undone = self._ask(readings, undo).conviction.gather(1, classes[:, None])[:, 0]
-        return upright.logaddexp(_UNDONE_WEIGHT * undone)
+        return upright.logaddexp(_UNDONE_WEIGHT * self._temper * undone)
 
     def _ask(
         self, readings: Sequence[Reading], view: Callable[[Tensor, Shape, list[int]], Tensor]

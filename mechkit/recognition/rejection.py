@@ -10,6 +10,7 @@ from torch import Tensor
 from mechkit.interfaces import Gallery, References
 
 _ENOUGH_HELD_OUT = 3
+_ENOUGH_TO_BELIEVE = 30
 _STEEPNESS = 10.0
 _CLEARLY_BETTER = 1.0
 _LOOK_ALIKE = -2.2  # a symbol with one stroke more may fit as well as this
@@ -48,10 +49,13 @@ class Rejection:
             )
         hypotheses = torch.ones_like(is_own) if held_out else ~is_own
         misfits = misfit(gallery.verify(queries, hypotheses).score)
-        strangers = misfits.masked_fill(is_own, 0).amin(1)
+        own, strangers = misfits[is_own], misfits.masked_fill(is_own, 0).amin(1)
         limit = min(float(strangers.quantile(0.25)) - _CLEARLY_BETTER, _LOOK_ALIKE)
-        if held_out:
-            limit = max(limit, float(misfits[is_own].quantile(0.97)))
+        if held_out and len(own) >= _ENOUGH_TO_BELIEVE:
+            limit = max(limit, float(own.quantile(0.97)))
+        elif held_out and (is_right := own < strangers).float().mean() >= 0.7:
+            # Among so few, one odd member would let every stranger in.
+            limit = max(limit, float(own[is_right].max()))
         return cls(max(limit, _RESAMPLING))
 
     def known(self, misfits: Tensor) -> Tensor:
