@@ -110,6 +110,14 @@ def test_classes_that_turn_into_each_other_are_ambiguous():
     assert {r.status for r in results} == {"ambiguous"}
 
 
+def test_a_nearly_symmetric_symbol_is_found_the_right_way_up():
+    known = ArrayImages(np.stack([symbols.reference(c) for c in "S8F"]), list("S8F"))
+    angles = np.linspace(-170, 170, 20)
+    queries = [moved(symbols.reference(c), a) for c, a in zip(10 * "S8", angles, strict=True)]
+    found = [result.params["angle"] for result in classify(queries, known)]
+    assert found == pytest.approx(angles, abs=2)
+
+
 def test_a_symbols_own_long_line_and_dot_are_not_clutter():
     rng = np.random.default_rng(0)
     known = ArrayImages(np.stack([symbols.reference(c) for c in "→>jȷ"]), list("→>jȷ"))

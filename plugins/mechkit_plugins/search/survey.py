@@ -96,7 +96,8 @@ class Survey:
             has_rival = rivals.scatter(1, top.indices[:, :1], False).any(1)
             if not len(rows := rows[(second - first < _CLEAR_LEAD) | has_rival]):
                 break
-            new = look(rows, seen, seen := 2 * seen)
+            new = look(rows, seen, 2 * seen)
+            seen *= 2
             row, k = (new.score > found.score[rows]).nonzero().unbind(1)
             for whole, part in zip(found, new, strict=True):
                 whole[rows[row], k] = part[row, k]
