@@ -134,8 +134,10 @@ class Pyramid:
 class DetailPyramid(Pyramid):
     """Each level without its shading, and with its contrast evened out: lighting hardly shows."""
 
-    def __init__(self, images: Tensor, frame: Shape) -> None:
+    def __init__(self, images: Tensor, frame: Shape, faintest: float) -> None:
+        """Detail with under `faintest` times the mean energy stays faint."""
         super().__init__(images, frame)
+        self._faintest = faintest
         self._details: dict[Shape, Tensor] = {}
 
     def at(self, factor: float) -> Tensor:
@@ -148,6 +150,6 @@ class DetailPyramid(Pyramid):
             detail = images - local_mean(images)
             energy = local_mean(detail.square())
             self._details[shape] = (
-                detail / (energy + 0.3 * energy.mean((2, 3), keepdim=True) + TINY).sqrt()
+                detail / (energy + self._faintest * energy.mean((2, 3), keepdim=True) + TINY).sqrt()
             )
         return self._details[shape]

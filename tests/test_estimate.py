@@ -3,6 +3,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import skimage.data
 import torch
 from PIL import Image, ImageDraw
 
@@ -194,6 +195,14 @@ def test_a_quiet_scene_is_not_taken_for_ink_on_paper():
     crops = pairs.crop_pairs(300, pairs.AFFINE, np.random.default_rng(0), names=("retina",))
     results = estimate(crops.sources, crops.targets, "affine")
     assert pairs.solved(np.stack([r.matrix for r in results]), crops).all()
+
+
+def test_faint_texture_fixes_a_pose_that_a_lone_edge_leaves_loose(monkeypatch):
+    rim = skimage.data.retina()[:700, :700]
+    monkeypatch.setattr(skimage.data, "retina", lambda: rim)
+    crops = pairs.crop_pairs(400, pairs.AFFINE, np.random.default_rng(0), names=("retina",))
+    results = estimate(crops.sources, crops.targets, "affine")
+    assert pairs.solved(np.stack([r.matrix for r in results]), crops).mean() >= 0.975
 
 
 def test_a_pose_outside_the_range_is_not_ok():

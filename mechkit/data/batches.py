@@ -16,7 +16,7 @@ Key = TypeVar("Key", bound=Hashable)
 _Item: TypeAlias = tuple[int, tuple[Tensor, ...] | UnreadableImageError]
 
 _WINDOW_ITEMS = 1024
-_WINDOW_VALUES = 2**24
+_WINDOW_VALUES = 2**21  # on a CPU, larger batches are slower
 
 
 def map_groups(keys: Iterable[Key], job: Callable[[Key, list[int]], Iterable[T]]) -> list[T]:
@@ -30,14 +30,16 @@ def map_groups(keys: Iterable[Key], job: Callable[[Key, list[int]], Iterable[T]]
     return [results[position] for position in range(len(results))]
 
 
-def windows(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def windows(
+    items: Iterable[T], size: Callable[[T], int], device: torch.device
+) -> Iterator[list[T]]:
     """Runs of items that are few enough to hold at once, given how many values each has."""
     window: list[T] = []
-    values = 0
+    values, room = 0, 1 if device.type == "cpu" else 8
     for item in items:
         window.append(item)
         values += size(item)
-        if len(window) == _WINDOW_ITEMS or values >= _WINDOW_VALUES:
+        if len(window) == room * _WINDOW_ITEMS or values >= room * _WINDOW_VALUES:
             yield window
             window, values = [], 0
     if window:
@@ -74,7 +76,7 @@ def map_batches(
         return job(list(items), *(_stack(column).to(device) for column in columns))
 
     items = map(read, range(len(sets[-1])) if indices is None else indices)
-    for window in windows(items, lambda item: sum(map(torch.Size.numel, _shapes(item) or ()))):
+    for window in windows(items, _values, device):
         yield from map_groups(map(_shapes, window), functools.partial(run, window))
         window.clear()  # or it would be held while the next is read
 
@@ -82,6 +84,10 @@ def map_batches(
 def _shapes(item: _Item) -> tuple[torch.Size, ...] | None:
     _, images = item
     return tuple(image.shape for image in images) if isinstance(images, tuple) else None
+
+
+def _values(item: _Item) -> int:
+    return sum(shape.numel() for shape in _shapes(item) or ())
 
 
 def _stack(images: Sequence[Tensor]) -> Tensor:

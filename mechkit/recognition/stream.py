@@ -50,7 +50,7 @@ def answers(
         return Classification(query=queries.names[index], status="unreadable", error=str(error))
 
     items = map_batches([queries], read, unreadable, device, ranks().share(len(queries)))
-    for batch in windows(items, _size):
+    for batch in windows(items, _size, device):
         yield from _decide(batch)
 
 

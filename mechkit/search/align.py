@@ -11,10 +11,11 @@ from torch import Tensor
 from mechkit.imaging import TINY, mean_side, shape_of
 from mechkit.mechanisms.compose import Geometry
 from mechkit.mechanisms.matrix import affine_matrix
+from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.search.beam import Beam
 from mechkit.search.grid import Grid
 from mechkit.search.levels import GreyPairs, Level, WarpedLevel
-from mechkit.search.pairs import denoised, grain
+from mechkit.search.pairs import Grain, denoised
 from mechkit.search.refine import in_pieces, match_matrices
 from mechkit.search.residual import residual
 from mechkit.search.scan import Scan
@@ -25,6 +26,7 @@ _CONTEST_SIDE = 120  # rivals are followed up to this size, and only the winner 
 _CONVINCING = 2.3
 CLOSE, _FAR = 0.1, 0.3  # misfits
 _GRAINY = 0.3
+_FAINT_AGREEMENT, _FAINT_GAIN = 0.7, 0.12  # scores
 _RESHIFT_SIDE = 300
 
 
@@ -69,15 +71,28 @@ class Aligner:
 
     def search(self, retry: bool) -> Beam:
         """The finalists of a global search. With `retry`, hard pairs get more work."""
-        source, target = both = grain(self.pairs)
-        smoothed = attrs.evolve(self, pairs=denoised(self.pairs, both))
+        grain = Grain.of(self.pairs)
+        smoothed = attrs.evolve(self, pairs=denoised(self.pairs, grain))
         beam = smoothed._search(retry)
-        if retry and len(rows := (target > _GRAINY).nonzero()[:, 0]):
+        if retry and len(rows := (grain.target > _GRAINY).nonzero()[:, 0]):
             beam = beam.replacing(rows, smoothed._settled(beam, rows))
             # Against a clean source, smoothing only loses detail once the pose is near.
-            if len(rows := rows[source[rows] < 0.7 * target[rows]]):
+            if len(rows := rows[grain.source[rows] < 0.7 * grain.target[rows]]):
                 beam = beam.replacing(rows, self._settled(beam, rows))
+        if retry and len(rows := grain.is_sparse.nonzero()[:, 0]):
+            beam = self._with_faint_detail(beam, rows)
         return beam
+
+    def _with_faint_detail(self, beam: Beam, rows: Tensor) -> Beam:
+        """A lone edge lets a pose slide along it, unless the texture beside it counts as much."""
+        faint = self._on_detail(rows, faintest=1e-3)
+        held = Beam.unscored(self.grid, beam.unit[rows])
+        refined = faint.descend(held, DECLARED_SIDE)
+        unit = torch.cat([refined.unit, faint._scan(2 * STARTS, 1.25).unit], 1)
+        found = Beam.unscored(self.grid, unit).scored(faint._level()).best(FINALISTS)
+        before, after = held.scored(faint._level()).scores[:, 0], found.scores[:, 0]
+        is_better = after > (before + _FAINT_GAIN).clamp(min=_FAINT_AGREEMENT)
+        return beam.replacing(rows[is_better], found.select(is_better))
 
     def _settled(self, beam: Beam, rows: Tensor) -> Beam:
         """Some rows, refined for as long as faint images need."""
@@ -107,8 +122,8 @@ class Aligner:
         """Of the winners in these rows."""
         return residual(self._level(), rows, beam.unit[rows, 0]).misfit
 
-    def _on_detail(self, rows: Tensor) -> "Aligner":
-        return attrs.evolve(self, pairs=self.pairs.detail(rows))
+    def _on_detail(self, rows: Tensor, faintest: float = 0.3) -> "Aligner":
+        return attrs.evolve(self, pairs=self.pairs.detail(rows, faintest))
 
     def _reshifted(self, found: Tensor) -> Beam:
         """The best of poses (B, K, P) and their half turns, each at its best shift in fine detail.

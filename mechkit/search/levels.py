@@ -86,13 +86,16 @@ class GreyPairs:
     targets: Pyramid
     on_paper: bool
 
-    def select(self, rows: Tensor, kind: type[Pyramid] = Pyramid) -> "GreyPairs":
-        sources, targets = (kind(p.images[rows], p.frame) for p in (self.sources, self.targets))
+    def select(self, rows: Tensor) -> "GreyPairs":
+        sources, targets = (Pyramid(p.images[rows], p.frame) for p in (self.sources, self.targets))
         return GreyPairs(sources, targets, self.on_paper)
 
-    def detail(self, rows: Tensor) -> "GreyPairs":
+    def detail(self, rows: Tensor, faintest: float) -> "GreyPairs":
         """Some of the pairs, reduced to their local detail."""
-        return attrs.evolve(self.select(rows, DetailPyramid), on_paper=False)
+        sources, targets = (
+            DetailPyramid(p.images[rows], p.frame, faintest) for p in (self.sources, self.targets)
+        )
+        return GreyPairs(sources, targets, on_paper=False)
 
     def source_factors(self, factor: float, matrices: Tensor) -> Iterator[tuple[float, Tensor]]:
         """Group poses by how far to reduce the source, to be as sharp as the reduced target."""

@@ -1,6 +1,7 @@
 """Prepare pairs of images for a search."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,17 +42,29 @@ def _unit_variance(images: Tensor, on_paper: bool) -> Tensor:
     return (images if on_paper else centred) / spread.clamp(min=1e-5)
 
 
-def grain(pairs: GreyPairs) -> Tensor:
-    """How grainy (2, B) the sources and targets are, if they are small scenes."""
-    both = pairs.sources.images, pairs.targets.images
-    if pairs.on_paper or max(max(shape_of(images)) for images in both) > _MOST_DENOISED:
-        return both[0].new_zeros(2, len(both[0]))
-    return torch.stack([(images - smooth(images, 0.7)).abs().mean((1, 2, 3)) for images in both])
+class Grain(NamedTuple):
+    """The finest detail of small scenes: each is (B,), and zero for other pairs."""
+
+    source: Tensor
+    target: Tensor
+    is_sparse: Tensor
+    """In one of the two, a few strong edges hold nearly all of it."""
+
+    @classmethod
+    def of(cls, pairs: GreyPairs) -> "Grain":
+        both = pairs.sources.images, pairs.targets.images
+        if pairs.on_paper or max(max(shape_of(images)) for images in both) > _MOST_DENOISED:
+            nothing = both[0].new_zeros(len(both[0]))
+            return cls(nothing, nothing, nothing.bool())
+        fine = [(images - smooth(images, 0.7)).flatten(1) for images in both]
+        usual = torch.stack([values.abs().mean(1) for values in fine])
+        spread = torch.stack([values.square().mean(1).sqrt() for values in fine])
+        return cls(usual[0], usual[1], (usual < 0.4 * spread).any(0))
 
 
-def denoised(pairs: GreyPairs, grain: Tensor) -> GreyPairs:
+def denoised(pairs: GreyPairs, grain: Grain) -> GreyPairs:
     """Grainy pairs, smoothed. Interpolated noise would pull a fit towards half pixels."""
-    sigma = (1.8 * grain.amax(0).sqrt()).clamp(max=1.5).view(-1, 1, 1, 1)
+    sigma = (1.8 * grain.source.maximum(grain.target).sqrt()).clamp(max=1.5).view(-1, 1, 1, 1)
     if not len(rows := (sigma.flatten() > 0.55).nonzero()[:, 0]):
         return pairs
     sources, targets = (

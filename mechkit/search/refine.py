@@ -12,7 +12,7 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE, Space
 from mechkit.search.grid import Grid
 from mechkit.search.levels import Level, Prediction, nudged
 
-_VALUES_AT_ONCE = 2**18  # on a CPU, larger pieces fall out of the cache
+_VALUES_AT_ONCE = 2**17  # on a CPU, larger pieces fall out of the cache
 _LEAST_GAIN = 0.25  # of the ratio of contrasts
 _SETTLED = 0.03  # of a grid step at 28 px, and less in proportion on larger images
 

@@ -1,5 +1,6 @@
 """What a pose leaves unexplained in the fine detail, apart from noise."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -109,7 +110,7 @@ def repetition(images: Tensor) -> Tensor:
     lags = [
         torch.arange(-(side // 3), side // 3 + 1, device=images.device) for side in images.shape[2:]
     ]
-    padded = [side + side // 3 for side in images.shape[2:]]
+    padded = [16 * math.ceil(side / 12) for side in images.shape[2:]]  # a third more, and fast
     power = torch.view_as_real(torch.fft.rfft2(detail, padded)).square().sum((1, 4))
     products = torch.fft.irfft2(power, padded)
     down, across = (1 - lag.abs() / side for lag, side in zip(lags, images.shape[2:], strict=True))
