@@ -160,8 +160,10 @@ class Aligner:
         return self.descend(Beam.of(self.grid, found), scan.side)
 
     def descend(self, beam: Beam, coarsest: float) -> Beam:
-        for depth, side in enumerate(sides(coarsest, min(self._finest, _CONTEST_SIDE))):
-            beam = beam.refined(self._level(side), self.free, 6 if depth else 4).best(FINALISTS)
+        finest = min(self._finest, _CONTEST_SIDE)
+        for side in sides(coarsest, finest):
+            iterations = 6 if side == finest > coarsest else 4
+            beam = beam.refined(self._level(side), self.free, iterations).best(FINALISTS)
         return beam
 
     def polish(self, beam: Beam) -> Beam:

@@ -153,7 +153,7 @@ class WarpedLevel:
             spots = (to_source[:, 0].flatten(0, 1) @ self._points).view(len(rows), 2, self.cost)
         else:
             spots, depth = locate(to_source[:, 0], self._points)
-        samples, weight = self._sample(rows, spots, matrices[:, 0], 3 if linearise else 1)
+        samples, weight = self._sample(rows, spots, matrices[:, 0], linearise)
         prediction = Prediction(samples[:, 0], self._targets[rows], weight)
         if not linearise:
             return prediction
@@ -166,12 +166,13 @@ class WarpedLevel:
         )
 
     def _sample(
-        self, rows: Tensor, spots: Tensor, matrices: Tensor, channels: int
+        self, rows: Tensor, spots: Tensor, matrices: Tensor, slopes: bool
     ) -> tuple[Tensor, Tensor]:
-        """Values (M, channels, N) of `_source` at the spots, and their weights (M, N)."""
+        """The sources at the spots (M, 1, N), or with their slopes (M, 3, N), and weights (M, N)."""
 
         def read(factor: float, rows: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
-            images = self._source(factor)[:, :channels].index_select(0, rows)
+            at = self._with_slopes if slopes else self._pairs.sources.at
+            images = at(factor).index_select(0, rows)
             values = functional.grid_sample(images, spots.mT[:, None], align_corners=False)[:, :, 0]
             if self._pairs.on_paper:
                 return values, torch.ones_like(values[:, 0])
@@ -180,19 +181,21 @@ class WarpedLevel:
         groups = list(self._pairs.source_factors(self._factor, matrices))
         if len(groups) == 1:
             return read(groups[0][0], rows, spots)
-        samples = spots.new_empty(len(rows), channels, self.cost)
+        samples = spots.new_empty(len(rows), 3 if slopes else 1, self.cost)
         weight = torch.empty_like(spots[:, 0])
         for factor, group in groups:
             samples[group], weight[group] = read(factor, rows[group], spots[group])
         return samples, weight
 
-    def _source(self, factor: float) -> Tensor:
+    def _with_slopes(self, factor: float) -> Tensor:
         """The sources with their slopes along x and y, per unit of `grid_sample` coordinates."""
         images = self._pairs.sources.at(factor)
         height, width = shape = shape_of(images)
         if shape not in self._gradients:
-            along_y, along_x = torch.gradient(images, dim=(2, 3), spacing=(2 / height, 2 / width))
-            self._gradients[shape] = torch.cat([images, along_x, along_y], 1)
+            both = self._gradients[shape] = images.repeat(1, 3, 1, 1)
+            padded = functional.pad(images, (1, 1, 1, 1), "replicate")[:, 0]
+            torch.sub(padded[:, 1:-1, 2:], padded[:, 1:-1, :-2], out=both[:, 1]).mul_(width / 4)
+            torch.sub(padded[:, 2:, 1:-1], padded[:, :-2, 1:-1], out=both[:, 2]).mul_(height / 4)
         return self._gradients[shape]
 
 

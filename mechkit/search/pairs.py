@@ -80,10 +80,13 @@ class Greys:
     def __init__(self, sources: Tensor, targets: Tensor, finest: int = 1024) -> None:
         self._frames = shape_of(sources), shape_of(targets)
         self._images = _to_grey(reduced(sources, finest), reduced(targets, finest))
-        self._papers = source, target = [Paper.fit(images) for images in self._images]
-        self._is_on_paper = (
-            source.has_margin & (target.bare_border >= 0.7) & (source.polarity == target.polarity)
-        )
+        source = Paper.fit(self._images[0])
+        self._is_on_paper = source.has_margin
+        self._inked = self._is_on_paper.nonzero()[:, 0]
+        self._papers = source.select(self._inked), Paper.fit(self._images[1][self._inked])
+        ours, theirs = self._papers
+        is_alike = (theirs.bare_border >= 0.7) & (ours.polarity == theirs.polarity)
+        self._is_on_paper[self._inked] = is_alike
         self.is_doubtful = self._is_on_paper & ~source.is_spotless
         """(B,): read as ink on paper, though the paper may be a quiet part of a scene."""
 
@@ -94,10 +97,13 @@ class Greys:
             yield rows, self.read(rows, on_paper)
 
     def read(self, rows: Tensor, on_paper: bool) -> GreyPairs:
-        chosen = [
-            without_clutter(paper.ink(images)[rows]) if on_paper else images[rows]
-            for images, paper in zip(self._images, self._papers, strict=True)
-        ]
+        chosen = [images[rows] for images in self._images]
+        if on_paper:
+            places = torch.searchsorted(self._inked, rows)
+            chosen = [
+                without_clutter(paper.select(places).ink(images))
+                for images, paper in zip(chosen, self._papers, strict=True)
+            ]
         source, target = (
             Pyramid(_unit_variance(images, on_paper), frame)
             for images, frame in zip(chosen, self._frames, strict=True)

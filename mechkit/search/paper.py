@@ -75,6 +75,9 @@ class Paper:
         roughness = edge.median(1).values / contrast
         return cls(coefficients, polarity, bare_border, roughness, is_spotless)
 
+    def select(self, rows: Tensor) -> "Paper":
+        return Paper(*(column[rows] for column in attrs.astuple(self, recurse=False)))
+
     @property
     def has_margin(self) -> Tensor:
         """Which images have paper all round their ink."""

@@ -132,10 +132,11 @@ def _masked_correlations(
     area = overlap.clamp(min=1)
     masked = views * covered
     view_sum, target_sum = masked @ in_frame, covered @ shifted
-    view_energy = (masked * views) @ in_frame - view_sum.square() / area
-    target_energy = covered @ shifted.square() - target_sum.square() / area
-    product = masked @ shifted - view_sum * target_sum / area
+    view_mean, target_mean = view_sum / area, target_sum / area
+    view_energy = ((masked * views) @ in_frame).addcmul_(view_sum, view_mean, value=-1)
+    target_energy = (covered @ shifted.square()).addcmul_(target_sum, target_mean, value=-1)
+    product = (masked @ shifted).addcmul_(view_sum, target_mean, value=-1)
     floor = 1e-3 * area  # the images have unit variance; a flat patch matches nothing
-    scores = product * ((view_energy + floor) * (target_energy + floor)).rsqrt()
+    scores = product.mul_(view_energy.add_(floor).mul_(target_energy.add_(floor)).rsqrt_())
     enough = overlap >= _MIN_OVERLAP * covered.sum(1, keepdim=True).clamp(min=16)
-    return significance(scores, overlap / len(in_frame)).masked_fill(~enough, -1e3)
+    return significance(scores, overlap / len(in_frame)).masked_fill_(~enough, -1e3)
