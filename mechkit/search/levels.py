@@ -168,7 +168,7 @@ class WarpedLevel:
     def _sample(
         self, rows: Tensor, spots: Tensor, matrices: Tensor, slopes: bool
     ) -> tuple[Tensor, Tensor]:
-        """The sources at the spots (M, 1, N), or with their slopes (M, 3, N), and weights (M, N)."""
+        """Values (M, 1, N) at the spots, or (M, 3, N) with slopes, and their weights (M, N)."""
 
         def read(factor: float, rows: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
             at = self._with_slopes if slopes else self._pairs.sources.at
