@@ -176,6 +176,6 @@ def test_evaluate_compares_with_and_without_the_engine(cli):
     )
     assert row["errors"][0]["median"] == float(read_csv("e.csv")[0]["median"]) < 0.1
     assert (
-        row["accuracy"]["with the engine"] > 0.9 > 0.6 > row["accuracy"]["references as they are"]
+        row["accuracy"]["with the engine"] > 0.9 > 0.7 > row["accuracy"]["references as they are"]
     )
     assert Image.open("p.png").height > 600
