@@ -97,14 +97,20 @@ def is_blank(images: Tensor) -> Tensor:
     return (images.amax((2, 3)) - images.amin((2, 3))).amax(1) < 1e-4
 
 
-def pixel_centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
-    """Points (3, N) of a `shape` grid that covers `frame`, in its pixels and about its centre."""
+def centres_of(rows: Tensor, columns: Tensor, shape: Shape, frame: Shape) -> Tensor:
+    """Points (3, N) for pixels of a `shape` grid that covers `frame`, about the frame's centre."""
     y, x = (
-        (torch.arange(count, device=device) + 0.5) * (length / count) - length / 2
-        for count, length in zip(shape, frame, strict=True)
+        (index + 0.5) * (length / count) - length / 2
+        for index, count, length in zip((rows, columns), shape, frame, strict=True)
     )
-    y, x = torch.meshgrid(y, x, indexing="ij")
+    y, x = torch.broadcast_tensors(y, x)
     return torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+
+
+def pixel_centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
+    """The centres (3, N) of all those pixels, in the frame's pixels."""
+    rows, columns = (torch.arange(count, device=device) for count in shape)
+    return centres_of(rows[:, None], columns, shape, frame)
 
 
 def reductions(factors: Tensor) -> Iterator[tuple[float, Tensor]]:

@@ -1,5 +1,6 @@
 """The classifier's part in the engine: it proposes classes, then judges the undone views."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,9 +51,12 @@ class Proposer:
                 "it does."
             )
         self._outputs = [named.index(label) for label in library.classes]
-        # A classifier with larger logits is no likelier to be right.
-        usual = self.propose(library.specimens(_SPECIMENS)).conviction.amax(1).median()
-        self._temper = _USUAL_CONVICTION / max(float(usual), _USUAL_CONVICTION)
+
+    @functools.cached_property
+    def _temper(self) -> float:
+        """What its convictions are scaled by: larger logits make it no likelier to be right."""
+        usual = self.propose(self._library.specimens(_SPECIMENS)).conviction.amax(1).median()
+        return _USUAL_CONVICTION / max(float(usual), _USUAL_CONVICTION)
 
     def propose(self, readings: Sequence[Reading]) -> Opinion:
         """Its opinion of the queries as they are."""

@@ -88,9 +88,9 @@ class Aligner:
         faint = self._on_detail(rows, faintest=1e-3)
         held = Beam.unscored(self.grid, beam.unit[rows])
         refined = faint.descend(held, DECLARED_SIDE)
-        unit = torch.cat([refined.unit, faint._scan(2 * STARTS, 1.25).unit], 1)
-        found = Beam.unscored(self.grid, unit).scored(faint._level()).best(FINALISTS)
-        before, after = held.scored(faint._level()).scores[:, 0], found.scores[:, 0]
+        level = faint._level()
+        found = faint._rescanned(refined.unit).scored(level).best(FINALISTS)
+        before, after = held.scored(level).scores[:, 0], found.scores[:, 0]
         is_better = after > (before + _FAINT_GAIN).clamp(min=_FAINT_AGREEMENT)
         return beam.replacing(rows[is_better], found.select(is_better))
 
@@ -103,15 +103,18 @@ class Aligner:
         beam = self._scan(STARTS)
         if retry and not self.pairs.on_paper and len(rows := self._unexplained(beam, CLOSE)):
             detail = self._on_detail(rows)
-            unit = torch.cat([beam.unit[rows], detail._scan(2 * STARTS, 1.25).unit], 1)
-            both = Beam.unscored(self.grid, unit)
+            both = detail._rescanned(beam.unit[rows])
             scores = both.scored(detail._level()).scores
             scores += both.scored(self._level(), rows=rows).scores / 2
-            beam = beam.replacing(rows, Beam(self.grid, unit, scores / 1.5).best(FINALISTS))
+            beam = beam.replacing(rows, Beam(self.grid, both.unit, scores / 1.5).best(FINALISTS))
         can_reshift = self._finest >= _CONTEST_SIDE and self.geometry.shifts(self.grid.space)
         if retry and can_reshift and len(rows := self._unexplained(beam, _FAR)):
             beam = beam.replacing(rows, self._on_detail(rows)._reshifted(beam.unit[rows]))
         return beam
+
+    def _rescanned(self, found: Tensor) -> Beam:
+        """Poses (B, K, P), joined by the finalists of a finer scan from more starts."""
+        return Beam.unscored(self.grid, torch.cat([found, self._scan(2 * STARTS, 1.25).unit], 1))
 
     def _unexplained(self, beam: Beam, limit: float) -> Tensor:
         """The rows whose winner fits poorly, and not for noise alone."""

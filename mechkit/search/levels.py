@@ -17,6 +17,7 @@ from mechkit.imaging import (
     DetailPyramid,
     Pyramid,
     Shape,
+    centres_of,
     mean_side,
     reductions,
     resize,
@@ -133,13 +134,11 @@ class WarpedLevel:
         targets = pairs.targets.at(self._factor)
         self.side = mean_side(shape_of(targets))
         stride = 1 if every_pixel else math.ceil(self.side / math.sqrt(_MAX_POINTS))
-        (height, width), (tall, wide) = shape_of(targets), pairs.targets.frame
-        y, x = _staggered((height, width), stride, targets.device)
+        y, x = _staggered(shape_of(targets), stride, targets.device)
         self.shape = torch.Size([1, *y.shape])
         self.cost = self.shape.numel()
         self._targets = (targets if stride == 1 else targets[..., y, x]).flatten(1)
-        x, y = ((x + 0.5) / width - 0.5) * wide, ((y + 0.5) / height - 0.5) * tall
-        self._points = torch.stack([x, y, torch.ones_like(x)]).flatten(1)
+        self._points = centres_of(y, x, shape_of(targets), pairs.targets.frame)
         self._gradients: dict[Shape, Tensor] = {}
 
     def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction:
