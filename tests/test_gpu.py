@@ -88,7 +88,13 @@ def test_hard_pairs_match_the_cpus():
 def test_labels_match_the_cpus(glyphs, options):
     queries, _ = transformed("rotation", glyphs[:20])
     cpu, gpu = on_both(mechkit.classify, queries, **{"references": "glyphs:train", **options})
-    assert share_right(gpu, [result.label for result in cpu]) >= 0.95
+    assert share_right(gpu, [result.label for result in cpu]) >= 0.98
+
+
+def test_labels_of_affine_queries_match_the_cpus(glyphs):
+    queries, _ = transformed("affine", glyphs)
+    cpu, gpu = on_both(mechkit.classify, queries, "glyphs:train", "affine")
+    assert share_right(gpu, [result.label for result in cpu]) >= 0.98
 
 
 def test_scans_and_photographs_are_recognised():
