@@ -1,9 +1,9 @@
 from .data.files import read_image as read_image
-from .data.files import write_image as write_image
+from .data.memory import ArrayImages as ArrayImages
 from .data.paths import read_npz as read_npz
-from .data.sets import ArrayImages as ArrayImages
 from .data.sets import ImageSet as ImageSet
 from .data.sets import ProceduralImages as ProceduralImages
+from .data.writing import write_image as write_image
 from .errors import MechkitError as MechkitError
 from .errors import UnreadableImageError as UnreadableImageError
 from .errors import unknown_name as unknown_name

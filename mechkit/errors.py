@@ -18,3 +18,8 @@ def unknown_name(kind: str, name: str, known: Collection[str], note: str = "") -
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
     choices = ", ".join(sorted(known)) or "(none)"
     return MechkitError(f"Unknown {kind} {name!r}.{guess} Choose from: {choices}. {note}".strip())
+
+
+def printable(text: str) -> str:
+    """A file name may hold escape codes or stray bytes; a terminal must not act on them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -12,6 +12,7 @@ Shape: TypeAlias = tuple[int, int]
 """Height and width, in pixels."""
 
 TINY = 1e-8
+_MOST_SHRINK = 32
 
 
 def shape_of(images: Tensor) -> Shape:
@@ -31,7 +32,14 @@ def resize(images: Tensor, shape: Shape) -> Tensor:
     """Resample to `shape` without aliasing, keeping the frame's edges in place."""
     if shape_of(images) == shape:
         return images
-    return functional.interpolate(images, shape, mode="bilinear", antialias=True)
+    if not images.numel():  # CUDA's kernel has no guard for an empty batch
+        return images.new_empty(*images.shape[:2], *shape)
+    # It also keeps a filter's weights in shared memory, which a great reduction overflows.
+    height, width = (
+        max(new, -(-old // _MOST_SHRINK)) for new, old in zip(shape, shape_of(images), strict=True)
+    )
+    step = functional.interpolate(images, (height, width), mode="bilinear", antialias=True)
+    return resize(step, shape)
 
 
 def reduced(images: Tensor, side: float) -> Tensor:
@@ -94,7 +102,7 @@ def correlation(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
 
 def is_blank(images: Tensor) -> Tensor:
     """Which images hold one flat colour."""
-    return (images.amax((2, 3)) - images.amin((2, 3))).amax(1) < 1e-4
+    return (images.amax((2, 3)) - images.amin((2, 3))).amax(1) < 1e-5  # under a 16-bit step
 
 
 def centres_of(rows: Tensor, columns: Tensor, shape: Shape, frame: Shape) -> Tensor:

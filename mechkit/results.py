@@ -4,9 +4,20 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import attrs
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+from torch import Tensor
 
+from mechkit.data.memory import OneImage, as_picture
+from mechkit.data.picture import Picture
+from mechkit.data.pixels import Array
+from mechkit.data.warping import PointMap, resample
 from mechkit.errors import MechkitError
+from mechkit.imaging import Shape
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.points import matrix_map, mechanism_map
+from mechkit.runtime import plain_torch
 
 Status: TypeAlias = Literal["ok", "no_match", "ambiguous", "out_of_range", "blank", "unreadable"]
 Matrix: TypeAlias = NDArray[np.floating[Any]]
@@ -56,6 +67,50 @@ class Estimate(Result):
 
     source: str
     target: str
+    shapes: tuple[Shape, Shape] | None = attrs.field(default=None, repr=False)
+    """The height and width of the source and of the target."""
+    mechanism: Mechanism | None = attrs.field(default=None, eq=False, repr=False)
+    """What the parameters belong to, where there is no matrix."""
+
+    @plain_torch()
+    def warp(self, image: OneImage) -> tuple[Any, Array | Tensor]:
+        """The target, or an image of its size, on the source's frame, and where (H, W) it is valid.
+
+        Its type and channels are kept. An array, a tensor or a Pillow image comes back as one,
+        and a file as an array.
+        """
+        picture = as_picture(image)
+        if self.params is None or self.shapes is None:
+            raise MechkitError(f"This result is {self.status}, so it has no pose to warp by.")
+        if picture.shape != self.shapes[1]:
+            raise MechkitError(
+                f"The image has the shape {picture.shape}, and the target {self.shapes[1]}. Give "
+                "an image of the target's size."
+            )
+        warped, valid = resample(picture, self._point_map(), self.shapes[0])
+        is_torch = isinstance(image, Tensor | Picture)
+        return _like(image, warped), valid if is_torch else valid.numpy()
+
+    def _point_map(self) -> PointMap:
+        if self.matrix is not None:
+            return matrix_map(torch.from_numpy(self.matrix))
+        assert self.mechanism
+        assert self.params
+        assert self.shapes
+        return mechanism_map(self.mechanism, torch.tensor(list(self.params.values())), *self.shapes)
+
+
+def _like(image: OneImage, picture: Picture) -> object:
+    """The picture, held as `image` is and with its axes."""
+    if isinstance(image, Picture):
+        return picture
+    if isinstance(image, Image.Image):
+        return Image.fromarray(picture.array())
+    if not isinstance(image, np.ndarray | Tensor):
+        return picture.array()
+    samples = picture.samples.permute(1, 2, 0) if image.shape[-1] <= 4 else picture.samples
+    samples = samples[None][(0,) * (4 - image.ndim)].contiguous()
+    return samples if isinstance(image, Tensor) else samples.numpy()
 
 
 @attrs.frozen

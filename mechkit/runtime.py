@@ -2,8 +2,11 @@
 
 import contextlib
 import gc
+import logging
 import os
+import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,7 +17,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from mechkit.errors import MechkitError
+from mechkit.errors import MechkitError, printable
 from mechkit.ranks import ranks
 
 T = TypeVar("T")
@@ -22,13 +25,25 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Device: TypeAlias = str | torch.device
 
 
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    if not (message := record.getMessage()).isprintable():
+        record.msg, record.args = printable(message), ()
+    return True
+
+
+logging.getLogger("mechkit").addFilter(_keep_as_text)
+
+
 def pick_device(device: Device = "auto") -> torch.device:
     """The named device; `auto` is a CUDA GPU where there is one, else the CPU."""
     if device == "auto":
         return pick_device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+        # Some devices, such as Apple's, lack the double precision and solvers that fits need.
+        probe = torch.eye(2, dtype=torch.float64, device=device)
+        torch.linalg.eigh(probe).eigenvalues.tolist()
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         cause = str(error).splitlines()[0]
         raise MechkitError(f"Cannot use device {device!r}: {cause}. Try `cpu` or `auto`.") from None
 
@@ -43,8 +58,25 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 
 @contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Compute in float32 and outside autocast, whatever the caller has set for its own work."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with contextlib.ExitStack() as stack:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+@contextlib.contextmanager
 def light_collections() -> Iterator[None]:
     """Keep the garbage collector from walking torch's own objects again and again."""
+    if gc.get_freeze_count():  # the caller froze them, and thawing would undo that
+        yield
+        return
     gc.freeze()
     try:
         yield
@@ -73,13 +105,23 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[Path]) ->
     if len({path.resolve() for path in paths}) < len(paths):
         raise MechkitError("Two outputs have the same name. Give each its own.")
     for path in paths:
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise MechkitError(
-                f"Cannot write {path}. Name a file in a folder that you may write to."
-            )
+        _check_writable(path)
         if path.exists() and _identity(path) in taken:
             raise MechkitError(f"Writing {path} would overwrite an input. Choose another output.")
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _check_writable(path: Path) -> None:
+    # Replacing asks only the folder, and root may write anything, so the mode is read too.
+    if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise MechkitError(f"Cannot write {path}: it is read-only. Choose another output.")
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    can_create = folder.is_dir() and os.access(folder, os.W_OK)
+    if path.is_dir() or not (can_create or _is_stream(path)):
+        raise MechkitError(f"Cannot write {path}. Name a file in a folder that you may write to.")
 
 
 def _identity(file: Path) -> tuple[int, int]:
@@ -90,11 +132,24 @@ def _identity(file: Path) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` only if the block succeeds."""
-    path = Path(path).resolve()
+    """Yield a scratch path that becomes `path` only if the block succeeds.
+
+    A file that is replaced keeps its mode. A pipe or a device is written through.
+    """
+    _check_writable(path := Path(path))
+    if _is_stream(path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (scratch := Path(folder, path.name))
+            with scratch.open("rb") as written, path.open("wb") as stream:
+                shutil.copyfileobj(written, stream)
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
+        if path.exists():
+            scratch.touch(0o600)
+            shutil.copymode(path, scratch)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())

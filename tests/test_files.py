@@ -128,7 +128,6 @@ def test_npz_items_are_numbered_and_numeric_classes_sort_as_numbers():
     [
         ({"x": np.zeros((2, 9, 9))}, "no array named 'images'"),
         ({"images": np.zeros((2, 9, 9)), "labels": [1]}, "one label for each"),
-        ({"images": np.full((2, 9, 9), -2.0)}, "white is unknown"),
         ({"images": np.zeros((0, 9, 9))}, "holds no images"),
         ({"images": np.zeros(9)}, "NxHxW"),
         ({"images": np.zeros((50, 784))}, "flattened"),

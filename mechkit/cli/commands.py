@@ -1,6 +1,8 @@
 """The commands. Each makes one public call and prints its result."""
 
+import io
 import shlex
+import sys
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -8,7 +10,7 @@ import click
 
 import mechkit
 from mechkit.cli import options, output
-from mechkit.errors import MechkitError
+from mechkit.errors import MechkitError, printable
 
 if TYPE_CHECKING:
     from mechkit.ranks import Ranks
@@ -20,12 +22,14 @@ class _UserError(click.ClickException):
 
 class _Main(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside its encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when the reader has left
         except (MechkitError, OSError) as error:
-            raise _UserError(output.printable(str(error))) from None
+            raise _UserError(printable(str(error))) from None
 
 
 def _join_ranks() -> "Ranks":
@@ -41,7 +45,7 @@ def _join_ranks() -> "Ranks":
 def main(files: tuple[str, ...]) -> None:
     """Learn how images transform from noise alone, then align and recognise real ones.
 
-    Images are a file, a folder, an .npz, or a name such as noise, glyphs or mnist:test.
+    Images are a file, a stack, a folder, or a name such as noise, glyphs or mnist:test.
     """
     for file in files:
         mechkit.register(file)
@@ -80,30 +84,35 @@ def train(mechanism: str, out: str | None, as_json: bool, **rest: Any) -> None:
             {"model": str(result.path), "seconds": result.seconds, "evaluations": evaluations}
         )
     else:
-        click.echo(
-            output.printable(f"Wrote {result.path} in {result.seconds:.0f} s. On unseen images:")
-        )
+        click.echo(printable(f"Wrote {result.path} in {result.seconds:.0f} s. On unseen images:"))
         output.print_evaluations(result.evaluations)
 
 
 @main.command()
 @click.argument("sources")
-@click.argument("targets")
+@click.argument("targets", nargs=-1, required=True)
 @options.model
+@click.option("--mask", metavar="FILE", help="Compare the sources only where this is white.")
+@click.option("--target-mask", metavar="FILE", help="The same for the targets.")
 @click.option("--aligned", metavar="DIR", help="Write each target there, brought onto its source.")
 @options.ranges
 @options.unused_seed
 @options.device
 @options.as_json
 @options.csv
-def estimate(as_json: bool, **rest: Any) -> None:
+def estimate(targets: tuple[str, ...], as_json: bool, **rest: Any) -> None:
     """Measure how SOURCES became TARGETS: pair by pair, or one source to many."""
     _join_ranks()
-    mechkit.estimate(progress=True, on_result=output.estimate_printer(as_json), **rest)
+    mechkit.estimate(
+        targets=options.one_or_all(targets),
+        progress=True,
+        on_result=output.estimate_printer(as_json),
+        **rest,
+    )
 
 
 @main.command()
-@click.argument("queries")
+@click.argument("queries", nargs=-1, required=True)
 @options.references
 @options.per_class
 @options.classifier
@@ -123,10 +132,15 @@ def estimate(as_json: bool, **rest: Any) -> None:
 @options.device
 @options.as_json
 @options.csv
-def classify(as_json: bool, **rest: Any) -> None:
+def classify(queries: tuple[str, ...], as_json: bool, **rest: Any) -> None:
     """Recognise transformed QUERIES from references, a classifier or both."""
     _join_ranks()
-    mechkit.classify(progress=True, on_result=output.classification_printer(as_json), **rest)
+    mechkit.classify(
+        options.one_or_all(queries),
+        progress=True,
+        on_result=output.classification_printer(as_json),
+        **rest,
+    )
 
 
 @main.command()

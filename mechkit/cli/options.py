@@ -29,6 +29,11 @@ def _assignments(
     return read
 
 
+def one_or_all(paths: Sequence[str]) -> str | Sequence[str]:
+    """A shell turns `shots/*.png` into several arguments. One alone keeps its name as a set."""
+    return paths[0] if len(paths) == 1 else paths
+
+
 def _range(text: str) -> tuple[float, float]:
     low, high = text.split(":")
     return float(low), float(high)

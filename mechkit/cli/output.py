@@ -6,14 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from mechkit.errors import printable
+
 if TYPE_CHECKING:
     from mechkit import Classification, Estimate, Evaluation, PluginInfo
     from mechkit.testing import Outcome
-
-
-def printable(text: str) -> str:
-    """A file name may hold escape codes or stray bytes; a terminal must not act on them."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def print_json(row: Mapping[str, Any]) -> None:

@@ -1,22 +1,73 @@
 """Run batched jobs over images of mixed sizes, in bounded memory and in order."""
 
 import functools
+import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
+import attrs
 import torch
 from torch import Tensor
 
+from mechkit.data.picture import Picture
 from mechkit.data.sets import ImageSet
 from mechkit.errors import UnreadableImageError
+from mechkit.imaging import Shape, shape_of
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
-_Item: TypeAlias = tuple[int, tuple[Tensor, ...] | UnreadableImageError]
+_Read: TypeAlias = Picture | UnreadableImageError
+_Item: TypeAlias = tuple[int, tuple[_Read, ...]]
+
+log = logging.getLogger("mechkit")
 
 _WINDOW_ITEMS = 1024
 _WINDOW_VALUES = 2**21  # on a CPU, larger batches are slower
+
+
+@attrs.frozen(eq=False)
+class Batch:
+    """Pictures of one shape, on one device."""
+
+    pixels: Tensor
+    """(B, C, H, W)"""
+    mask: Tensor | None
+    """Which pixels (B, 1, H, W) are valid, or None if all are."""
+    pictures: Sequence[Picture]
+    """A picture that is paired with many is the same object in each row."""
+
+    @classmethod
+    def of(cls, pictures: Sequence[Picture], device: torch.device) -> "Batch":
+        pixels, mask = _stack([picture.pixels for picture in pictures], device), None
+        if any(picture.mask is not None for picture in pictures):
+            whole = torch.ones(1, *shape_of(pixels), dtype=torch.bool, device=device)
+            mask = _stack([whole if p.mask is None else p.mask for p in pictures], device)
+        return cls(pixels, mask, pictures)
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.pixels)
+
+    def flattened(self) -> Tensor:
+        """The pixels, with what is transparent laid on a plain ground."""
+        if self.mask is None:
+            return self.pixels
+        return _stack([picture.flattened() for picture in self.pictures], self.pixels.device)
+
+
+def _stack(images: Sequence[Tensor], device: torch.device) -> Tensor:
+    if len(images) == 1:
+        return images[0][None].to(device)
+    if device.type != "cpu" or not all(image.is_cpu for image in images):
+        is_mixed = len({image.device for image in images}) > 1
+        images = [image.to(device) for image in images] if is_mixed else images
+    return torch.stack(list(images)).to(device)
 
 
 def map_groups(keys: Iterable[Key], job: Callable[[Key, list[int]], Iterable[T]]) -> list[T]:
@@ -46,6 +97,28 @@ def windows(
         yield window
 
 
+def read_all(images: ImageSet, indices: Sequence[int], device: torch.device) -> Iterator[_Read]:
+    """Each picture or its error. Files are decoded a window ahead, and a lone image only once."""
+
+    def read(index: int) -> _Read:
+        try:
+            return images.picture(index)
+        except UnreadableImageError as error:
+            return error.with_traceback(None)
+
+    if len(images) == 1:
+        yield from itertools.repeat(read(0), len(indices))
+    elif not images.reads_ahead:
+        yield from map(read, indices)
+    else:
+        runs = windows(map(read, indices), _values, device)
+        with ThreadPoolExecutor(1, "mechkit-reader") as reader:
+            coming: Future[list[_Read]] = reader.submit(next, runs, [])
+            while run := coming.result():
+                coming = reader.submit(next, runs, [])
+                yield from run
+
+
 def map_batches(
     sets: Sequence[ImageSet],
     job: Callable[..., Iterable[T]],
@@ -55,40 +128,45 @@ def map_batches(
 ) -> Iterator[T]:
     """Yield a result for each of `indices`, by default all of the last set.
 
-    `job(indices, *batches)` gets a batch from each set, for indices whose shapes agree. A set of
-    one image is repeated.
+    `job(indices, *batches)` gets a `Batch` from each set, for indices whose shapes agree. A set of
+    one image is repeated. A batch on which torch fails is halved, until the image at fault is
+    alone and counts as unreadable.
     """
-    readers = [functools.lru_cache(maxsize=len(images) == 1)(images.read) for images in sets]
 
-    def read(index: int) -> _Item:
+    def attempt(items: list[_Item]) -> list[T]:
+        numbers, rows = zip(*items, strict=True)
         try:
-            return index, tuple(own(index % len(s)) for own, s in zip(readers, sets, strict=True))
-        except UnreadableImageError as error:
-            return index, error.with_traceback(None)
+            batches = (Batch.of(column, device) for column in zip(*rows, strict=True))
+            return list(job(list(numbers), *batches))
+        except (RuntimeError, MemoryError) as error:
+            log.debug("A batch of %d failed.", len(items), exc_info=True)
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        if half := len(items) // 2:
+            return attempt(items[:half]) + attempt(items[half:])
+        name = sets[-1].names[numbers[0]]
+        return [unreadable(numbers[0], UnreadableImageError(f"Cannot work on {name}: {cause}"))]
 
     def run(window: list[_Item], shapes: object, positions: list[int]) -> Iterable[T]:
-        items = dict(window[position] for position in positions)
-        if shapes is None:
-            return [
-                unreadable(i, e) for i, e in items.items() if isinstance(e, UnreadableImageError)
-            ]
-        columns = zip(*(item for item in items.values() if isinstance(item, tuple)), strict=True)
-        return job(list(items), *(_stack(column).to(device) for column in columns))
+        items = [window[position] for position in positions]
+        if shapes is not None:
+            return attempt(items)
+        return [
+            unreadable(index, next(x for x in row if isinstance(x, UnreadableImageError)))
+            for index, row in items
+        ]
 
-    items = map(read, range(len(sets[-1])) if indices is None else indices)
-    for window in windows(items, _values, device):
+    indices = range(len(sets[-1])) if indices is None else indices
+    rows = zip(*(read_all(images, indices, device) for images in sets), strict=True)
+    items = zip(indices, rows, strict=True)
+    for window in windows(items, lambda item: sum(map(_values, item[1])), device):
         yield from map_groups(map(_shapes, window), functools.partial(run, window))
         window.clear()  # or it would be held while the next is read
 
 
 def _shapes(item: _Item) -> tuple[torch.Size, ...] | None:
-    _, images = item
-    return tuple(image.shape for image in images) if isinstance(images, tuple) else None
+    shapes = tuple(read.pixels.shape for read in item[1] if isinstance(read, Picture))
+    return shapes if len(shapes) == len(item[1]) else None
 
 
-def _values(item: _Item) -> int:
-    return sum(shape.numel() for shape in _shapes(item) or ())
-
-
-def _stack(images: Sequence[Tensor]) -> Tensor:
-    return images[0][None] if len(images) == 1 else torch.stack(list(images))
+def _values(read: _Read) -> int:
+    return read.pixels.numel() if isinstance(read, Picture) else 0

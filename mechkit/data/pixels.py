@@ -1,6 +1,7 @@
-"""Arrays as people hold them, turned into float images of shape (C, H, W) in [0, 1]."""
+"""Arrays as people hold them: which axis is which, and which values are black and white."""
 
-from typing import Any, TypeAlias
+import math
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -8,80 +9,103 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mechkit.errors import MechkitError, UnreadableImageError
-from mechkit.imaging import Shape
 
 Array: TypeAlias = NDArray[Any]
+Values = TypeVar("Values", Array, Tensor)
 
-MAX_PIXELS = 80_000_000
-MIN_SIDE = 8
-
-
-def check_size(shape: Shape, name: str) -> None:
-    size = f"{name} is {shape[1]}x{shape[0]} px"
-    if shape[0] * shape[1] > MAX_PIXELS:
-        limit = MAX_PIXELS // 10**6
-        raise UnreadableImageError(f"{size}, over the limit of {limit} megapixels. Shrink it.")
-    if min(shape) < MIN_SIDE:
-        raise UnreadableImageError(f"{size}. Each side needs at least {MIN_SIDE} px.")
+_OVERSHOOT = 0.25  # as after a bicubic warp
 
 
-def as_batch(array: Array, name: str) -> Array:
-    """A view shaped (N, H, W, C). No image is under 8 px, so a short axis holds channels."""
-    match array.shape:
+class Levels(NamedTuple):
+    """The values that become 0 and 1."""
+
+    black: float
+    white: float
+
+
+UNIT, BYTE = Levels(0, 1), Levels(0, 255)
+TYPE_LEVELS = {torch.bool: UNIT, torch.uint8: BYTE, torch.uint16: Levels(0, 65535)}
+
+
+def usual_levels(low: float, high: float) -> Levels | None:
+    """0 to 1 or 0 to 255, if values from `low` to `high` look meant for one of them."""
+    for levels, least in ((UNIT, 1 / 256), (BYTE, 8)):
+        slack = _OVERSHOOT * levels.white
+        if -slack <= low <= levels.white and least <= high <= levels.white + slack:
+            return levels
+    return None
+
+
+def levels_of(finite: Tensor) -> Levels:
+    """The usual levels where these values fit them, and otherwise their own extremes."""
+    if not finite.numel():
+        return UNIT
+    low, high = torch.stack(finite.aminmax()).tolist()
+    return usual_levels(low, high) or Levels(low, high if high > low else low + abs(low) + 1)
+
+
+def floats(samples: Tensor) -> Tensor:
+    """The samples in the smaller float type that holds them exactly."""
+    is_wide = samples.itemsize > (4 if samples.is_floating_point() else 2)
+    return samples.to(torch.float64 if is_wide else torch.float32)
+
+
+def as_batch(values: Values, name: str) -> Values:
+    """A view shaped (N, C, H, W). No image is under 8 px, so a short axis holds channels."""
+    match tuple(values.shape):
         case (_, _):
-            return array[None, :, :, None]
+            return values[None, None]
         case (_, _, channels) if channels <= 4:
-            return array[None]
+            return as_batch(values[None], name)
+        case (3, _, _) if isinstance(values, Tensor):
+            return values[None]
         case (_, _, _):
-            return array[..., None]
+            return values[:, None]
         case (_, _, _, channels) if channels <= 4:
-            return array
+            return values.swapaxes(2, 3).swapaxes(1, 2)
         case (_, channels, _, _) if channels <= 4:
-            return array.transpose(0, 2, 3, 1)
+            return values
     raise MechkitError(
-        f"{name} has shape {array.shape}. Give images as NxHxW, NxHxWxC or NxCxHxW, with C up to 4."
+        f"{name} has shape {tuple(values.shape)}. Give images as NxHxW, NxHxWxC or NxCxHxW, with "
+        "C up to 4."
     )
 
 
-def white_level(array: Array, name: str) -> float:
-    """The value that stands for white. Floats may overshoot a little, as after bicubic warps."""
-    if array.dtype.kind == "b" or array.size == 0:
-        return 1.0
-    if array.dtype.kind == "u" and array.dtype.itemsize <= 2:
-        return float(np.iinfo(array.dtype).max)
-    if array.dtype.kind not in "iuf":
-        raise UnreadableImageError(f"{name} holds {array.dtype} values. Give uint8 or float.")
-    finite = np.isfinite(array)
-    low, high = float(array.min(where=finite, initial=0)), float(array.max(where=finite, initial=0))
-    for white, least in ((1.0, 0), (255.0, 8)):
-        if -0.5 * white <= low and least <= high <= 1.5 * white:
-            return white
-    raise UnreadableImageError(
-        f"{name} has values from {low:g} to {high:g}, so white is unknown. Scale them to [0, 1]."
-    )
+def check_numbers(dtype: np.dtype[Any], name: str) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise UnreadableImageError(f"{name} holds {dtype} values. Give integers or floats.")
 
 
-def to_image(array: Array, white: float, name: str) -> Tensor:
-    """One (H, W, C) array as an image: grey or colour, with any transparency flattened."""
-    check_size((array.shape[0], array.shape[1]), name)
-    if array.shape[2] == 3 and _is_grey(array[::8, ::8]) and _is_grey(array):
-        array = array[..., :1]
-    image = torch.from_numpy(np.divide(array.transpose(2, 0, 1), white, dtype="float32", order="C"))
-    if array.dtype.kind != "u":
-        if not image.isfinite().all():
-            raise UnreadableImageError(f"{name} holds NaN or infinite values. Replace them.")
-        image.clamp_(0, 1)
-    return _flatten_alpha(image) if len(image) in (2, 4) else image
+def as_tensor(values: Array | Tensor, name: str) -> Tensor:
+    """The same values and type, sharing memory where torch can."""
+    if isinstance(values, Tensor):
+        if values.is_complex():
+            raise UnreadableImageError(f"{name} holds complex values. Give integers or floats.")
+        return values.detach()
+    check_numbers(values.dtype, name)
+    is_plain = values.flags.writeable and values.dtype.isnative
+    if not is_plain or any(step < 0 or step % values.itemsize for step in values.strides):
+        values = values.astype(values.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(values)
 
 
-def _is_grey(array: Array) -> bool:
-    return bool((array[..., 1:] == array[..., :1]).all())
+def shared_levels(values: Array | Tensor) -> Levels | None:
+    """The usual levels, if all of a batch is finite and fits them."""
+    if not math.prod(values.shape):
+        return None
+    if isinstance(values, Tensor):
+        if values.dtype in TYPE_LEVELS or values.is_complex():
+            return None
+        return usual_levels(*torch.stack(floats(values).aminmax()).tolist())
+    if values.dtype.kind == "b" or (values.dtype.kind == "u" and values.itemsize <= 2):
+        return None
+    return usual_levels(float(values.min()), float(values.max()))
 
 
-def _flatten_alpha(image: Tensor) -> Tensor:
-    """Lay the image on white, or on black if it is so pale that it would vanish."""
-    colour, alpha = image[:-1], image[-1:]
-    if (colour == colour[:1]).all():
-        colour = colour[:1]
-    on_white = (colour - 1) * alpha + 1
-    return on_white if (1 - on_white).max() > 0.3 * alpha.max() else colour * alpha
+def upright(image: Array, orientation: object) -> Array:
+    """An image (H, W, ...) as displayed, given the orientation tag of EXIF or TIFF."""
+    if orientation in (5, 6, 7, 8):
+        image = image.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        image = image[:, ::-1]
+    return image[::-1] if orientation in (3, 4, 7, 8) else image

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from natsort import natsorted, ns
 from torch import Tensor
 
-from mechkit.data.files import read_image
-from mechkit.data.pixels import Array, as_batch, to_image, white_level
-from mechkit.errors import MechkitError
+from mechkit.data.picture import Picture
+from mechkit.data.pixels import UNIT
 from mechkit.imaging import fill_frame, with_channels
+from mechkit.runtime import plain_torch
 
 
 class ImageSet(abc.ABC):
@@ -25,6 +26,8 @@ class ImageSet(abc.ABC):
     """The files behind the set, which no output may overwrite."""
     is_texture: bool = False
     """Whether a larger sample shows more of the same pattern, and not the same thing larger."""
+    reads_ahead: bool = False
+    """Whether images are decoded on another thread, while the last ones are worked on."""
 
     def __init__(self) -> None:
         self._stacks: dict[tuple[int, torch.device], Tensor] = {}
@@ -33,13 +36,21 @@ class ImageSet(abc.ABC):
     def read(self, index: int) -> Tensor:
         """One image (C, H, W) in [0, 1]. Raises `UnreadableImageError`."""
 
+    def picture(self, index: int) -> Picture:
+        """One image, with its mask and its own type. Raises `UnreadableImageError`."""
+        return Picture.of(self.read(index).detach(), UNIT, has_alpha=False)
+
     def __len__(self) -> int:
         return len(self.names)
 
     @property
     def classes(self) -> list[str]:
-        """The distinct labels, in the order that a classifier's outputs follow."""
-        return sorted({label for label in self.labels if label is not None})
+        """The distinct labels in order, numbers sorting as numbers."""
+        labels = sorted({label for label in self.labels if label is not None})
+        try:
+            return sorted(labels, key=float)
+        except ValueError:
+            return natsorted(labels, alg=ns.PRESORT)
 
     def select(self, indices: Sequence[int]) -> "ImageSet":
         return _Selection(self, indices)
@@ -53,7 +64,7 @@ class ImageSet(abc.ABC):
         """Every image's central square at `size` px, as one batch."""
         squares = [fill_frame(self.read(i)[None], (size, size)) for i in range(len(self))]
         channels = max(square.shape[1] for square in squares)
-        return torch.cat([with_channels(square, channels) for square in squares])
+        return torch.cat([with_channels(square.to(squares[0]), channels) for square in squares])
 
     def sample(self, count: int, size: int, generator: torch.Generator) -> Tensor:
         """Random images (count, C, size, size), on the generator's device."""
@@ -70,60 +81,14 @@ class ImageSet(abc.ABC):
         return self.select(order[count:]), self.select(order[:count]) if count else None
 
 
-class ArrayImages(ImageSet):
-    """Images in one array or tensor, with optional labels. Item 17 is named `name#17`."""
+class PictureSet(ImageSet):
+    """A set that knows more of its images than a tensor says."""
 
-    def __init__(
-        self,
-        images: Array | Tensor,
-        labels: Array | Tensor | Sequence[str | int] | None = None,
-        name: str = "array",
-    ) -> None:
-        super().__init__()
-        self.name = name
-        if isinstance(images, Tensor) and images.shape[:-2] == (3,):
-            images = images[None]  # as a tensor, this is one colour image
-        self._array = as_batch(_to_numpy(images), name)
-        self._white = white_level(self._array, name)
-        self.names = [f"{name}#{index}" for index in range(len(self._array))]
-        self.labels = [None] * len(self)
-        self._classes: list[str] = []
-        if labels is not None:
-            self._set_labels(_to_numpy(labels))
-
-    def _set_labels(self, labels: Array) -> None:
-        if labels.size != len(self):
-            raise MechkitError(
-                f"{self.name} has {len(self)} images but labels of shape {labels.shape}. "
-                "Give one label for each image."
-            )
-        if labels.dtype.kind == "f" and (labels == labels.round()).all():
-            labels = labels.astype(int)
-        self.labels = labels.ravel().astype(str).tolist()
-        self._classes = np.unique(labels).astype(str).tolist()  # numbers sort as numbers
-
-    @property
-    def classes(self) -> list[str]:
-        return self._classes
+    @abc.abstractmethod
+    def picture(self, index: int) -> Picture: ...
 
     def read(self, index: int) -> Tensor:
-        return to_image(self._array[index], self._white, self.names[index])
-
-
-def _to_numpy(values: Array | Tensor | Sequence[str | int]) -> Array:
-    if isinstance(values, Tensor):
-        return (values.float() if values.is_floating_point() else values).numpy(force=True)
-    return np.asarray(values)
-
-
-class FileImages(ImageSet):
-    def __init__(self, name: str, files: Sequence[Path], labels: Sequence[str | None]) -> None:
-        super().__init__()
-        self.name, self.files, self.labels = name, files, labels
-        self.names = [str(file) for file in files]
-
-    def read(self, index: int) -> Tensor:
-        return read_image(self.files[index])
+        return self.picture(index).tensor()
 
 
 class ProceduralImages(ImageSet):
@@ -142,7 +107,8 @@ class ProceduralImages(ImageSet):
 
     @functools.cached_property
     def _fixed(self) -> Tensor:
-        return self._draw(len(self), 28, torch.Generator().manual_seed(0))
+        with plain_torch():
+            return self._draw(len(self), 28, torch.Generator().manual_seed(0))
 
     def read(self, index: int) -> Tensor:
         return self._fixed[index]
@@ -158,26 +124,36 @@ class ProceduralImages(ImageSet):
 
 
 class JoinedImages(ImageSet):
-    """Several sets, one after another."""
+    """Several sets, one after another. With `labels`, each set is a class."""
 
-    def __init__(self, name: str, sets: Sequence[ImageSet]) -> None:
+    def __init__(
+        self, name: str, sets: Sequence[ImageSet], labels: Sequence[str] | None = None
+    ) -> None:
         super().__init__()
         self.name = name
         self._items = [(part, index) for part in sets for index in range(len(part))]
         self.names = [part.names[index] for part, index in self._items]
-        self.labels = [part.labels[index] for part, index in self._items]
+        if labels is None:
+            self.labels = [part.labels[index] for part, index in self._items]
+        else:
+            self.labels = [own for own, part in zip(labels, sets, strict=True) for _ in part.names]
         self.files = [file for part in sets for file in part.files]
+        self.reads_ahead = all(part.reads_ahead for part in sets)
 
     def read(self, index: int) -> Tensor:
         part, own = self._items[index]
         return part.read(own)
+
+    def picture(self, index: int) -> Picture:
+        part, own = self._items[index]
+        return part.picture(own)
 
 
 class _Selection(ImageSet):
     def __init__(self, whole: ImageSet, indices: Sequence[int]) -> None:
         super().__init__()
         self._whole, self._indices = whole, indices
-        self.name, self.files = whole.name, whole.files
+        self.name, self.files, self.reads_ahead = whole.name, whole.files, whole.reads_ahead
         self.names = [whole.names[index] for index in indices]
         self.labels = [whole.labels[index] for index in indices]
 
@@ -188,3 +164,6 @@ class _Selection(ImageSet):
 
     def read(self, index: int) -> Tensor:
         return self._whole.read(self._indices[index])
+
+    def picture(self, index: int) -> Picture:
+        return self._whole.picture(self._indices[index])

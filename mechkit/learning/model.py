@@ -16,7 +16,7 @@ from mechkit.host import get_mechanism, get_transformation, registry
 from mechkit.interfaces import Learner, Roles, Task, Tools
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
-from mechkit.runtime import Device, PathLike, pick_device, replacing
+from mechkit.runtime import Device, PathLike, pick_device, plain_torch, replacing
 from mechkit.search.pixels import Pixels, pixel_identifier
 
 FORMAT_VERSION = 1
@@ -150,6 +150,7 @@ def _read_model(path: Path, device: Device) -> Model:
     return attrs.evolve(model, training=header["training"], files=(path,))
 
 
+@plain_torch()
 def load_model(model: Model | PathLike = "wide", device: Device = "auto") -> Model:
     """A model file, a bundled model by name, or `pixels:MECHANISM`. A `Model` is passed through."""
     if isinstance(model, Model):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import attrs
@@ -17,6 +17,8 @@ DECLARED_SIDE = 28
 
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 Factor = TypeVar("Factor", float, Tensor | float)
+
+MAX_VALUE = 1e6
 
 _POWER_OF_LENGTH = {"pixels": 1, "1/pixels": -1}
 
@@ -36,6 +38,8 @@ class Parameter:
     identity: float = attrs.field(default=0.0, converter=float)
     unit: str = ""
     period: float | None = None
+    in_true_pixels: bool = attrs.field(default=False, kw_only=True)
+    """Whether a zoom's range holds as it stands between two images of unequal size."""
 
     def __attrs_post_init__(self) -> None:
         subject = f"The range of {self.name!r}, {self.low:g}:{self.high:g},"
@@ -119,16 +123,33 @@ class Space:
         factors = self.multipliers(length, zoom)
         return torch.stack([v * f for v, f in zip(values.unbind(-1), factors, strict=True)], -1)
 
+    def with_true_zoom(self, names: Collection[str]) -> Self:
+        """With the zoom's range in true pixels, if it is among `names`."""
+        return type(self)(
+            tuple(
+                attrs.evolve(p, in_true_pixels=True) if p.unit == "zoom" and p.name in names else p
+                for p in self
+            )
+        )
+
     def fitted(self, source: Shape, target: Shape) -> Self:
         """These declared ranges, in the pixels of a pair of images."""
-        factors = self.multipliers(min(target) / DECLARED_SIDE, min(target) / min(source))
+        is_true = any(p.in_true_pixels for p in self)
+        zoom = 1.0 if is_true else min(target) / min(source)
+        factors = self.multipliers(min(target) / DECLARED_SIDE, zoom)
         return self.with_ranges(
             {p.name: (p.low * f, p.high * f) for p, f in zip(self, factors, strict=True)}
         )
 
     def declared(self, ranges: Ranges, side: int) -> Ranges:
         """Ranges given in the pixels of an image with this shorter side, as they are declared."""
-        self.with_ranges(ranges)  # a mistake is reported in the user's own numbers
+        for p in self.with_ranges(ranges):  # a mistake is reported in the user's own numbers
+            least = 1 / MAX_VALUE if p.is_factor else -MAX_VALUE
+            if p.name in ranges and not least <= p.low <= p.high <= MAX_VALUE:
+                raise MechkitError(
+                    f"The range of {p.name!r}, {p.low:g}:{p.high:g}, is outside the limit of "
+                    f"{least:g}:{MAX_VALUE:g}. Narrow it."
+                )
         factors = dict(zip(self.names, self.multipliers(DECLARED_SIDE / side, 1.0), strict=True))
         return {name: (a * factors[name], b * factors[name]) for name, (a, b) in ranges.items()}
 

@@ -111,7 +111,9 @@ def _import_attribute(text: str) -> Any:
     folder = str(Path(source).resolve().parent if source.endswith(".py") else Path.cwd())
     sys.path.insert(0, folder)
     try:
-        module = import_file(source) if source.endswith(".py") else importlib.import_module(source)
+        load = import_file if source.endswith(".py") else importlib.import_module
+        with torch.inference_mode(False), torch.enable_grad():  # it may train as it is imported
+            module = load(source)
         found = operator.attrgetter(attribute)(module)
     except Exception as error:
         raise MechkitError(

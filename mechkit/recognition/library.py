@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.data.batches import map_batches
+from mechkit.data.batches import Batch, map_batches
 from mechkit.data.sets import ImageSet
 from mechkit.errors import MechkitError
 from mechkit.imaging import Shape, is_blank, reduced
@@ -55,8 +55,9 @@ class Library:
     ) -> "Library":
         framer = Framer.suited_to(_sample(images, device), mechanism, size)
 
-        def frame(indices: list[int], batch: Tensor) -> list[_Entry | str]:
-            rows = zip(indices, is_blank(batch).tolist(), framer.read(batch), strict=True)
+        def frame(indices: list[int], batch: Batch) -> list[_Entry | str]:
+            pixels = batch.flattened()
+            rows = zip(indices, is_blank(pixels).tolist(), framer.read(pixels), strict=True)
             return [
                 f"{images.names[index]} is blank."
                 if blank
@@ -82,8 +83,9 @@ class Library:
 
 
 def _sample(images: ImageSet, device: torch.device) -> list[Tensor]:
-    def shrink(_: list[int], batch: Tensor) -> list[Tensor | None]:
-        return [None if is_blank(image) else image for image in reduced(batch, 64).split(1)]
+    def shrink(_: list[int], batch: Batch) -> list[Tensor | None]:
+        small = reduced(batch.flattened(), 64)
+        return [None if is_blank(image) else image for image in small.split(1)]
 
     found = map_batches([images.thinned(_JUDGED)], shrink, lambda *_: None, device)
     if usable := [image for image in found if image is not None]:

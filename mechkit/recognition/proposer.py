@@ -26,6 +26,7 @@ _UPRIGHT_WEIGHT = 0.54
 _COST_OF_A_STEP = 0.45
 _USUAL_CONVICTION = 15  # of the classifier of that fit, for an upright image
 _SPECIMENS = 24
+_WITNESSES = 200
 
 
 class Opinion(NamedTuple):
@@ -40,17 +41,43 @@ class Proposer:
     def __init__(self, classifier: Classifier, library: Library) -> None:
         self._library = library
         self._shape = classifier.size or library.frames[0]
-        named = classifier.classes or tuple(library.classes)
         channels = classifier.channels or library.framer.channels
         self._classifier = attrs.evolve(
-            classifier, size=self._shape, channels=channels, classes=named
+            classifier,
+            size=self._shape,
+            channels=channels,
+            classes=classifier.classes or library.classes,
         )
+        self._outputs = list(range(len(library.classes)))
+        named = classifier.classes or self._order_in_use()
         if missing := [label for label in library.classes if label not in named]:
             raise MechkitError(
                 f"The classifier has no class {missing[0]!r}. Name the references' classes as "
                 "it does."
             )
         self._outputs = [named.index(label) for label in library.classes]
+
+    def _order_in_use(self) -> list[str]:
+        """Whether the classifier has class 10 before 2, as text, or after it, as a number."""
+        as_numbers, as_text = self._library.classes, sorted(self._library.classes)
+        if as_numbers == as_text:
+            return as_numbers
+        classes = self._library.references.classes
+        truth = [as_numbers[k] for k in classes[:: -(-len(classes) // _WITNESSES)].tolist()]
+        answers = self.propose(self._library.specimens(_WITNESSES)).conviction.argmax(1).tolist()
+        telling = [
+            (label, k)
+            for label, k in zip(truth, answers, strict=True)
+            if as_numbers.index(label) != as_text.index(label)
+        ]
+        for order in (as_numbers, as_text):
+            if sum(order[k] == label for label, k in telling) > len(telling) * 2 / 3:
+                return order
+        raise MechkitError(
+            "The classes sort differently as text and as numbers, and the classifier's answers on "
+            "the references fit neither order. Name its outputs with "
+            "mechkit.Classifier(model, classes=[...])."
+        )
 
     @functools.cached_property
     def _temper(self) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mechkit.data.batches import map_batches, map_groups, windows
+from mechkit.data.batches import Batch, map_batches, map_groups, windows
 from mechkit.data.sets import ImageSet
 from mechkit.errors import UnreadableImageError
 from mechkit.imaging import is_blank
@@ -32,7 +32,8 @@ def answers(
 ) -> Iterator[Classification]:
     """Answers to this process's share. `recogniser` gives what answers a batch of images."""
 
-    def read(indices: list[int], images: Tensor) -> list[_Framed | Classification]:
+    def read(indices: list[int], batch: Batch) -> list[_Framed | Classification]:
+        images = batch.flattened()
         names, own = [queries.names[index] for index in indices], recogniser(images)
         found: Sequence[_Framed | Classification]
         if isinstance(own, Robust):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mechkit.data.files import to_pillow
 from mechkit.data.sets import ImageSet
+from mechkit.data.writing import to_pillow
 from mechkit.imaging import reduced
 from mechkit.mechanisms.matrix import affine_matrix, warp_reduced
 from mechkit.recognition.engine import Engine

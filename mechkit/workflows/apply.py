@@ -7,12 +7,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.data.files import write_image
+from mechkit.data.writing import write_image
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism, get_transformation
 from mechkit.learning.model import Model, load_model
 from mechkit.mechanisms.base import Transformation
-from mechkit.runtime import Device, PathLike, check_outputs, pick_device
+from mechkit.runtime import Device, PathLike, check_outputs, pick_device, plain_torch
 from mechkit.workflows.inputs import Images, open_images
 
 
@@ -25,6 +25,7 @@ class Applied:
     path: Path | None
 
 
+@plain_torch()
 @torch.no_grad()
 def apply(
     mechanism: str | Transformation,

@@ -25,13 +25,14 @@ from mechkit.recognition.robust import Robust
 from mechkit.recognition.stream import answers
 from mechkit.reports.page import write_report
 from mechkit.results import Classification
-from mechkit.runtime import Device, PathLike, check_outputs
+from mechkit.runtime import Device, PathLike, check_outputs, plain_torch
 from mechkit.workflows.inputs import Images, open_images
 from mechkit.workflows.rows import collect, for_each_size
 
 log = logging.getLogger("mechkit")
 
 
+@plain_torch()
 @torch.no_grad()
 def classify(
     queries: Images,

@@ -1,15 +1,17 @@
 """Measure how sources became targets."""
 
-from collections import Counter
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mechkit.data.batches import map_batches
-from mechkit.data.files import write_image
-from mechkit.data.sets import FileImages, ImageSet
+from mechkit.data.batches import Batch, map_batches
+from mechkit.data.files import FileImages
+from mechkit.data.masks import MaskedImages
+from mechkit.data.picture import on_common_levels
+from mechkit.data.sets import ImageSet
 from mechkit.errors import MechkitError, UnreadableImageError
 from mechkit.imaging import is_blank, shape_of
 from mechkit.interfaces import Estimator
@@ -19,12 +21,15 @@ from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.parameters import Ranges
 from mechkit.ranks import ranks
 from mechkit.results import Estimate, Status
-from mechkit.runtime import Device, PathLike, check_outputs
+from mechkit.runtime import Device, PathLike, check_outputs, plain_torch
+from mechkit.search.probes import alters_tone
 from mechkit.search.trust import assess
+from mechkit.workflows.aligned import AlignedFolder, is_result
 from mechkit.workflows.inputs import Images, open_images
 from mechkit.workflows.rows import collect, for_each_size
 
 
+@plain_torch()
 @torch.no_grad()
 def estimate(
     sources: Images,
@@ -32,6 +37,8 @@ def estimate(
     model: Model | PathLike = "wide",
     *,
     ranges: Ranges | None = None,
+    mask: Images | None = None,
+    target_mask: Images | None = None,
     aligned: PathLike | None = None,
     csv: PathLike | None = None,
     device: Device = "auto",
@@ -40,18 +47,22 @@ def estimate(
 ) -> list[Estimate]:
     """The parameters that take each source to its target, or one source to many targets.
 
-    `aligned` is a folder for the targets, brought back onto their sources. `on_result` gets each
-    result, in order, as soon as it is known.
+    Only what is white in `mask` (of the sources) and `target_mask` is compared. `aligned` is a
+    folder for the targets, brought back onto their sources. `on_result` gets each result, in
+    order, as soon as it is known.
     """
     model = load_model(model, device)
-    sources, targets = open_images(sources, "sources"), open_images(targets, "targets")
+    skip = None if aligned is None else functools.partial(is_result, aligned)
+    sources, targets = open_images(sources, "sources", skip), open_images(targets, "targets", skip)
     _check_pairing(sources, targets)
+    sources, targets = _masked(sources, mask), _masked(targets, target_mask)
     if model.roles.estimator is None:
         raise MechkitError(f"A {model.learner.name!r} model cannot estimate. Use another model.")
     if aligned is not None and not (model.mechanism.invertible or geometry_of(model.mechanism)):
         raise MechkitError(f"{model.mechanism.name!r} cannot be undone. Leave out --aligned.")
-    pictures = [] if aligned is None else _aligned_paths(Path(aligned), targets)
-    check_outputs([csv, *pictures], [*sources.files, *targets.files, *model.files])
+    inputs = [*sources.files, *targets.files]
+    folder = None if aligned is None else AlignedFolder(aligned, targets, inputs)
+    check_outputs([csv, *(folder.paths if folder else ())], [*inputs, *model.files])
 
     def prepare(mechanism: Mechanism) -> tuple[Mechanism, Estimator]:
         estimator = model.tools(mechanism).estimator
@@ -63,16 +74,22 @@ def estimate(
     def names(index: int) -> tuple[str, str]:
         return sources.names[index % len(sources)], targets.names[index]
 
-    def measure(indices: list[int], source: Tensor, target: Tensor) -> list[Estimate]:
-        mechanism, estimator = prepared(target)
-        results = _measure(mechanism, estimator, source, target, list(map(names, indices)))
-        for index, result, image in zip(indices, results, target.split(1), strict=True):
-            if pictures and result.params and result.status != "no_match":
-                params = image.new_tensor([list(result.params.values())])
-                write_image(_undo(mechanism, image, params, source)[0], pictures[index])
+    def measure(indices: list[int], source: Batch, target: Batch) -> list[Estimate]:
+        mechanism, estimator = prepared(target.pixels)
+        if alters_tone(mechanism):
+            pairs = map(on_common_levels, source.pictures, target.pictures)
+            source, target = (Batch.of(side, model.device) for side in zip(*pairs, strict=True))
+        labels = list(map(names, indices))
+        results = _measure(mechanism, estimator, source.pixels, target.pixels, labels)
+        for index, result, picture in zip(indices, results, target.pictures, strict=True):
+            if folder:
+                is_found = result.params and result.status != "no_match"
+                folder.write(index, result.warp(picture)[0] if is_found else None)
         return results
 
     def unreadable(index: int, error: UnreadableImageError) -> Estimate:
+        if folder:
+            folder.write(index, None)
         source, target = names(index)
         return Estimate(source=source, target=target, status="unreadable", error=str(error))
 
@@ -109,6 +126,8 @@ def _measure(
             score=related * unique,
             params=space.named(params[row]),
             matrix=None if matrices is None else matrices[row],
+            shapes=shapes,
+            mechanism=None if geometry else mechanism,
         )
 
     return [result(row) for row in range(len(names))]
@@ -122,12 +141,8 @@ def _status(related: float, unique: float, in_range: float) -> Status:
     return "ok" if in_range else "out_of_range"
 
 
-def _undo(mechanism: Mechanism, target: Tensor, params: Tensor, sources: Tensor) -> Tensor:
-    """Where a part has no inverse, as with blur, only the movement is undone."""
-    geometry = geometry_of(mechanism)
-    if geometry and not mechanism.invertible:
-        mechanism, params = geometry.mechanism, params[:, geometry.columns]
-    return mechanism.restore(target, params, shape_of(sources))
+def _masked(images: ImageSet, masks: Images | None) -> ImageSet:
+    return images if masks is None else MaskedImages(images, open_images(masks, "mask"))
 
 
 def _check_pairing(sources: ImageSet, targets: ImageSet) -> None:
@@ -137,11 +152,8 @@ def _check_pairing(sources: ImageSet, targets: ImageSet) -> None:
             "Give as many sources as targets, or one source."
         )
     if len(sources) > 1 and isinstance(sources, FileImages) and isinstance(targets, FileImages):
-        first, second = (
-            [file.relative_to(images.name).with_suffix("") for file in images.files]
-            for images in (sources, targets)
-        )
-        in_both = set(first) & set(second)
+        first, second = _places(sources), _places(targets)
+        in_both = set(first) & set(second) - {""}
         for ours, theirs in zip(first, second, strict=True):
             if ours != theirs and ours in in_both:
                 raise MechkitError(
@@ -150,13 +162,8 @@ def _check_pairing(sources: ImageSet, targets: ImageSet) -> None:
                 )
 
 
-def _aligned_paths(folder: Path, targets: ImageSet) -> list[Path]:
-    """One PNG for each target, named after it, and numbered where two names would clash."""
-    stems = [
-        Path(name.replace(".npz#", "-").replace("#", "-").replace(":", "-")).stem
-        for name in targets.names
-    ]
-    uses = Counter(stem.casefold() for stem in stems)
-    if max(uses.values(), default=1) > 1:
-        stems = [f"{index}-{stem}" for index, stem in enumerate(stems)]
-    return [folder / f"{stem}.png" for stem in stems]
+def _places(images: FileImages) -> list[str]:
+    """Each image's name within its folder, without the suffix. The pages of a file have none."""
+    if not Path(images.name).is_dir():
+        return [""] * len(images)
+    return [str(Path(name).relative_to(images.name).with_suffix("")) for name in images.names]

@@ -14,7 +14,7 @@ from mechkit.learning.model import Model, load_model
 from mechkit.mechanisms.parameters import Parameter, Ranges
 from mechkit.reports.plots import check_plot_name, write_plots
 from mechkit.reports.table import write_csv
-from mechkit.runtime import Device, PathLike, check_outputs, with_progress
+from mechkit.runtime import Device, PathLike, check_outputs, plain_torch, with_progress
 from mechkit.workflows.accuracy import classify_transformed, halves
 from mechkit.workflows.inputs import Images, open_images
 
@@ -59,6 +59,7 @@ class Evaluation:
         return attrs.asdict(self, filter=lambda field, _: bool(field.repr))
 
 
+@plain_torch()
 @torch.no_grad()
 def evaluate(
     model: Model | PathLike,

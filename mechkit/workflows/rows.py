@@ -25,14 +25,17 @@ def for_each_size(
 ) -> Callable[[Tensor], T]:
     """From a batch of targets to `prepare` of the mechanism, with `ranges` in their pixels.
 
-    Unless a range is in pixels, every size shares one call.
+    A zoom among them is in true pixels. Unless a range is in pixels, every size shares one call.
     """
     ranges = ranges or {}
     in_pixels = mechanism.space.declared(ranges, 1) != mechanism.space.declared(ranges, 2)
 
     @functools.lru_cache(maxsize=8)
     def at(side: int) -> T:
-        return prepare(mechanism.with_ranges(ranges, side))
+        changed = mechanism.with_ranges(ranges, side)
+        if ranges:  # so this is a copy
+            changed.parameters = changed.space.with_true_zoom(ranges).parameters
+        return prepare(changed)
 
     return lambda targets: at(min(shape_of(targets)) if in_pixels else DECLARED_SIDE)
 

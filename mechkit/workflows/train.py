@@ -16,7 +16,7 @@ from mechkit.learning.model import Model, configured
 from mechkit.mechanisms.base import Mechanism, Transformation
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
 from mechkit.ranks import ranks
-from mechkit.runtime import Device, PathLike, check_outputs
+from mechkit.runtime import Device, PathLike, check_outputs, plain_torch
 from mechkit.workflows.evaluate import Evaluation, evaluate
 from mechkit.workflows.inputs import Images, open_images
 
@@ -33,6 +33,7 @@ class Training:
     evaluations: list[Evaluation]
 
 
+@plain_torch()
 def train(
     mechanism: str | Transformation,
     data: Images = "noise",
