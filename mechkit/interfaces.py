@@ -38,6 +38,14 @@ class Embedding(Protocol):
         """Unit vectors (B, D) whose dot products say how alike the images are."""
 
 
+class LocalFeatures(Protocol):
+    def __call__(self, images: Tensor, /) -> Tensor:
+        """Unit vectors (B, D, H / 4, W / 4) for grey images (B, 1, H, W) with sides of 8n px.
+
+        A quarter turn of the image must turn the map and roll each run of four channels by one.
+        """
+
+
 class Renderer(Protocol):
     def __call__(self, images: Tensor, params: Tensor, /) -> Tensor:
         """The images as these parameters would change them."""
@@ -51,6 +59,7 @@ class Roles:
     identifier: Identifier | None = None
     embedding: Embedding | None = None
     renderer: Renderer | None = None
+    features: LocalFeatures | None = None
 
 
 @attrs.frozen
@@ -62,6 +71,7 @@ class Tools:
     identifier: Identifier
     embedding: Embedding | None
     renderer: Renderer
+    features: LocalFeatures | None = None
 
 
 class References(NamedTuple):

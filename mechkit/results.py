@@ -16,7 +16,7 @@ from mechkit.data.warping import PointMap, resample
 from mechkit.errors import MechkitError
 from mechkit.imaging import Shape
 from mechkit.mechanisms.base import Mechanism
-from mechkit.mechanisms.points import matrix_map, mechanism_map
+from mechkit.mechanisms.maps import matrix_map, mechanism_map
 from mechkit.runtime import plain_torch
 
 Status: TypeAlias = Literal["ok", "no_match", "ambiguous", "out_of_range", "blank", "unreadable"]

@@ -19,7 +19,7 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
 from mechkit.runtime import Device, PathLike, pick_device, plain_torch, replacing
 from mechkit.search.pixels import Pixels, pixel_identifier
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUNDLED = Path(__file__).parent.parent / "bundled"
 
 
@@ -59,7 +59,9 @@ class Model:
         roles = self.learner.roles(self.network, self.task, mechanism)
         identifier = roles.identifier or pixel_identifier
         renderer = roles.renderer or mechanism.apply
-        return Tools(mechanism, roles.estimator, identifier, roles.embedding, renderer)
+        return Tools(
+            mechanism, roles.estimator, identifier, roles.embedding, renderer, roles.features
+        )
 
     def describe(self) -> dict[str, Any]:
         """All but the weights, as JSON values."""

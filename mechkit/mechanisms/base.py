@@ -2,7 +2,8 @@
 
 import abc
 import copy
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import attrs
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from mechkit.errors import MechkitError
 from mechkit.imaging import Shape, resize, shape_of
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Parameter, Ranges, Space
+from mechkit.mechanisms.points import PointMap, inverted, lattice, sample, traced
 
 
 class Pairs(NamedTuple):
@@ -75,14 +77,29 @@ class Mechanism(Transformation):
 
     in_place: bool = False
     """True if nothing moves, as with a change of tone or focus. Searches are then faster."""
+    __add__: ClassVar[Callable[["Mechanism", "Mechanism"], "Mechanism"]]
+    """Apply this, then the other. The package binds it to `compose`."""
 
     @abc.abstractmethod
     def apply(self, images: Tensor, params: Tensor) -> Tensor:
         """Transform images (B, C, H, W) by params (B, P) of the same dtype and device."""
 
     def unapply(self, images: Tensor, params: Tensor) -> Tensor:
-        """Undo `apply`, given the same parameters. Optional."""
-        raise MechkitError(f"{self.name!r} cannot be undone: it has no `unapply`.")
+        """Undo `apply`, given the same parameters. By default, the point map is inverted."""
+        if self.in_place:
+            raise MechkitError(f"{self.name!r} cannot be undone: it has no `unapply`.")
+        shape = shape_of(images)
+        inverse = inverted(self.point_map(params, shape), shape, shape)
+        return sample(images, inverse(lattice(shape, shape, images)), shape).view_as(images)
+
+    def point_map(self, params: Tensor, shape: Shape) -> PointMap:
+        """From points (B or 1, 2, N) of the result to those (B, 2, N) that they came from.
+
+        By default it is measured from `apply`. A formula is faster.
+        """
+        if self.in_place:
+            return lambda points: points.expand(len(params), -1, -1)
+        return traced(self.apply, params, shape)
 
     def combine(self, first: Tensor, second: Tensor) -> Tensor:
         """The parameters that do what `first` and then `second` do. Optional."""
@@ -90,6 +107,7 @@ class Mechanism(Transformation):
 
     @property
     def invertible(self) -> bool:
+        """Whether it has an `unapply` of its own."""
         return type(self).unapply is not Mechanism.unapply
 
     @property
@@ -134,12 +152,6 @@ class Mechanism(Transformation):
 
     def pair_source(self, images: ImageSource, size: int) -> PairSource:
         return _AppliedPairs(self, images, size)
-
-    def __add__(self, other: "Mechanism") -> "Mechanism":
-        """Apply this, then `other`."""
-        from mechkit.mechanisms.compose import compose  # that module subclasses this one
-
-        return compose(self, other)
 
 
 @attrs.frozen

@@ -13,6 +13,7 @@ from mechkit.imaging import Shape, shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.matrix import MatrixMechanism, in_pixels
 from mechkit.mechanisms.parameters import Parameter, Space
+from mechkit.mechanisms.points import PointMap
 
 
 def compose(*mechanisms: Mechanism) -> Mechanism:
@@ -83,7 +84,9 @@ class _Chain(_Composite):
             run = list(group)
             self.steps += [compose(*run)] if is_matrix else run
         # The step that changes the frame, when source and target differ in shape.
-        self._reframing = next((step for step in self.steps if not step.in_place), self.steps[0])
+        self.reframing = min(
+            self.steps, key=lambda step: (not isinstance(step, MatrixMechanism), step.in_place)
+        )
 
     def apply(self, images: Tensor, params: Tensor) -> Tensor:
         return self.render(images, params, shape_of(images))
@@ -92,6 +95,10 @@ class _Chain(_Composite):
         for step, own in reversed(_split(self.steps, params)):
             images = step.unapply(images, own)
         return images
+
+    def point_map(self, params: Tensor, shape: Shape) -> PointMap:
+        maps = [step.point_map(own, shape) for step, own in reversed(_split(self.steps, params))]
+        return lambda points: functools.reduce(lambda moved, step: step(moved), maps, points)
 
     def render(self, images: Tensor, params: Tensor, shape: Shape) -> Tensor:
         for step, own in _split(self.steps, params):
@@ -104,7 +111,7 @@ class _Chain(_Composite):
         return images
 
     def _frame_after(self, step: Mechanism, images: Tensor, shape: Shape) -> Shape:
-        return shape if step is self._reframing else shape_of(images)
+        return shape if step is self.reframing else shape_of(images)
 
 
 @attrs.frozen
@@ -134,9 +141,16 @@ class Geometry:
         return list(itertools.compress(space.names, only_shifts.tolist()))
 
 
+def steps_of(mechanism: Mechanism) -> tuple[list[Mechanism], Mechanism]:
+    """What it does in turn, each with one resampling, and the step that changes the frame."""
+    if isinstance(mechanism, _Chain):
+        return mechanism.steps, mechanism.reframing
+    return [mechanism], mechanism
+
+
 def geometry_of(mechanism: Mechanism) -> Geometry | None:
     """The mechanism's one matrix, if nothing else in it moves a pixel."""
-    steps = mechanism.steps if isinstance(mechanism, _Chain) else [mechanism]
+    steps, _ = steps_of(mechanism)
     moving = [step for step in steps if not step.in_place]
     if len(moving) != 1 or not isinstance(moving[0], MatrixMechanism):
         return None

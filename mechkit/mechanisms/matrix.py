@@ -1,6 +1,7 @@
 """Mechanisms that are a 3x3 matrix, and the warps that follow from it."""
 
 import abc
+import functools
 
 import torch
 from kornia.geometry.transform import remap
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from mechkit.imaging import Shape, pixel_centres, reductions, resize, scaled_shape, shape_of
 from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.points import PointMap
 
 _PIXELS_AT_ONCE = 2**21
 
@@ -67,6 +69,13 @@ def locate(matrices: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     return landed[:, :2] / landed[:, 2:], landed[:, 2:]
 
 
+def projected(matrices: Tensor, points: Tensor) -> Tensor:
+    """Where matrices (M, 3, 3) take points (M or 1, 2, N). Those past the horizon are NaN."""
+    landed = matrices[..., :2] @ points + matrices[..., 2:]
+    depth = landed[:, 2:]
+    return landed[:, :2] / depth.where(depth > 0, torch.nan)
+
+
 def warp(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros") -> Tensor:
     """Bilinear warp by matrices about the centres; `padding` fills where no pixel lands."""
     height, width = shape
@@ -124,6 +133,9 @@ class MatrixMechanism(Mechanism):
 
     def restore(self, images: Tensor, params: Tensor, shape: Shape) -> Tensor:
         return warp_smoothly(images, invert(self.matrix(params)), shape)
+
+    def point_map(self, params: Tensor, shape: Shape) -> PointMap:
+        return functools.partial(projected, invert(self.matrix(params)))
 
     def pixel_matrix(self, params: Tensor, source: Shape, target: Shape) -> Tensor:
         """Matrices (B, 3, 3) from a source's pixels (x, y, 1) to a target's."""

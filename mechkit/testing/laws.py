@@ -159,7 +159,8 @@ def gradients_match_differences(mechanism: Mechanism, case: Case) -> None:
     """The gradient for each parameter agrees with a finite difference."""
     space = mechanism.space.fitted(case.picture.shape, case.picture.shape)
     # Interpolation has a kink at every whole pixel, so step off round values.
-    params = space.from_unit(0.9731 * space.to_unit(case.params.double()) + 0.0171)
+    offsets = 0.0171 / torch.arange(1, len(space) + 1).sqrt()
+    params = space.from_unit(0.9731 * space.to_unit(case.params.double()) + offsets)
     images = case.images.double()
     weights = torch.rand(images.shape, generator=torch.Generator().manual_seed(0)).double()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 import torch
-from attrs.validators import ge, instance_of, max_len, min_len
+from attrs.validators import ge, instance_of, max_len, min_len, optional
 from torch import Tensor
 from torch.nn import functional
 
@@ -24,7 +24,9 @@ from mechkit import (
     resize,
     restyle,
 )
+from mechkit_plugins.matcher.correspondences import Correspondences
 from mechkit_plugins.matcher.network import MatcherNetwork
+from mechkit_plugins.matcher.scenes import SCENES
 from mechkit_plugins.matcher.views import Views
 
 _TEMPERATURE = 0.06
@@ -44,6 +46,10 @@ class Matcher(Learner[MatcherNetwork]):
     widths: tuple[int, ...] = attrs.field(
         default=(32, 32, 64, 16), converter=_integers, validator=[min_len(4), max_len(4)]
     )
+    feature_steps: int | None = attrs.field(
+        default=None, validator=optional([instance_of(int), ge(1)])
+    )
+    """By default, twice `steps`."""
 
     def build(self, task: Task) -> MatcherNetwork:
         get_mechanism(task.transformation)
@@ -78,6 +84,11 @@ class Matcher(Learner[MatcherNetwork]):
             same, other = network.calibration(anchors, right), network.calibration(anchors, wrong)
             return (functional.softplus(-same) + functional.softplus(other)).mean()
 
+        local, feature_steps = network.local, self.feature_steps or 2 * self.steps
+        assert local is not None
+        scenes = min(SCENES, 2 + feature_steps // 16)
+        points = Correspondences.of(get_mechanism(task.transformation), scenes, device)
+
         adamw = functools.partial(torch.optim.AdamW, fused=True)
         return [
             Stage(
@@ -94,6 +105,13 @@ class Matcher(Learner[MatcherNetwork]):
                 min(self.steps, 60),
                 functools.partial(adamw, lr=0.2, weight_decay=0),
             ),
+            Stage(
+                "local features",
+                local,
+                functools.partial(points.loss, local, min(scenes, 12)),
+                feature_steps,
+                functools.partial(adamw, lr=1.25 * self.learning_rate, weight_decay=0.03),
+            ),
         ]
 
     def roles(self, network: MatcherNetwork, task: Task, in_use: Transformation) -> Roles:
@@ -107,4 +125,6 @@ class Matcher(Learner[MatcherNetwork]):
             logits: Tensor = network.calibration(embed(reconstructions), embed(targets))
             return logits.sigmoid()
 
-        return Roles(SearchEstimator(get_mechanism(in_use), embed, task.size), identify, embed)
+        features = network.local and network.local.folded()
+        estimator = SearchEstimator(get_mechanism(in_use), embed, task.size)
+        return Roles(estimator, identify, embed, features=features)
