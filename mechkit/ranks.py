@@ -49,6 +49,12 @@ def ranks() -> Ranks:
     return _current.get()
 
 
+def _backend() -> str:
+    """NCCL is missing on Windows, and refuses two ranks on one GPU."""
+    has_own_gpu = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
+
+
 @contextlib.contextmanager
 def distributed() -> Iterator[Ranks]:
     """Under `torchrun`, share the calls in this block among its processes. All must make them."""
@@ -59,7 +65,7 @@ def distributed() -> Iterator[Ranks]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     joins = not dist.is_initialized()
     if joins:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        dist.init_process_group(_backend())
     token = _current.set(Ranks(dist.get_rank(), dist.get_world_size()))
     try:
         yield ranks()

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import logging
 import os
+import random
+import re
 import shutil
 import sys
 import tempfile
@@ -13,9 +15,6 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import torch
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
 
 from mechkit.errors import MechkitError, printable
 from mechkit.ranks import ranks
@@ -72,6 +71,20 @@ def plain_torch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def within_memory(subject: str, remedy: str) -> Iterator[None]:
+    """Report a failed allocation as a mistake that the user can mend."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only on a GPU does torch have a class for this.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not re.search(
+            "can't allocate memory|not enough memory|size calculation overflowed", str(error)
+        ):
+            raise
+        raise MechkitError(f"{subject} does not fit in memory. {remedy}") from None
+
+
+@contextlib.contextmanager
 def light_collections() -> Iterator[None]:
     """Keep the garbage collector from walking torch's own objects again and again."""
     if gc.get_freeze_count():  # the caller froze them, and thawing would undo that
@@ -91,11 +104,15 @@ def with_progress(
     if not (shown and ranks().leads and sys.stderr.isatty()):
         yield from items
         return
+    state = random.getstate()
+    from rich import console, markup, progress  # importing it draws from `random`
+
+    random.setstate(state)
     # Left to itself, rich would send piped results to the bar's terminal.
-    with Progress(
-        console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    with progress.Progress(
+        console=console.Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
     ) as bar:
-        yield from bar.track(items, total, done, description=escape(description))
+        yield from bar.track(items, total, done, description=markup.escape(description))
 
 
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[Path]) -> None:

@@ -216,9 +216,16 @@ def test_published_archives_are_unpacked_upright(monkeypatch):
 
 @pytest.fixture
 def mirrors(monkeypatch):
-    """A server on this machine with a whole file, a cut one, and nothing else."""
+    """A server on this machine with a cut file, and a whole one that it refuses once."""
+
+    refusals = [503]
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if "good" in self.path and refusals:
+                return self.send_error(refusals.pop())
+            return super().do_GET()
+
         def log_message(self, *arguments):
             pass
 
@@ -226,6 +233,7 @@ def mirrors(monkeypatch):
         Path(folder).mkdir()
         Path(folder, "f.gz").write_bytes(content)
     monkeypatch.setenv("MECHKIT_CACHE", "cache")
+    monkeypatch.setattr("pooch.core.time.sleep", lambda seconds: None)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -238,8 +246,14 @@ def mirrors(monkeypatch):
 
 def test_dead_mirrors_cache_nothing_and_say_where_to_put_the_file(mirrors):
     with pytest.raises(
-        MechkitError, match=r"wrong checksum.*Put f.gz in DIR/sample/.*MECHKIT_DATA"
+        MechkitError, match=r"HTTP 404.*wrong checksum.*Put f.gz in DIR/sample/.*MECHKIT_DATA"
     ):
         attrs.evolve(mirrors, mirrors=mirrors.mirrors[:2]).fetch("f.gz")
     assert not [path for path in Path("cache").rglob("*") if path.is_file()]
     assert mirrors.fetch("f.gz").read_bytes() == b"whole file"
+
+
+def test_a_download_shows_its_progress_on_a_terminal(mirrors, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    mirrors.fetch("f.gz")
+    assert "100%" in capsys.readouterr().err

@@ -69,7 +69,7 @@ def _only_page(file: BinaryIO, name: str) -> Picture:
     pages = _pages(file, name)
     if len(pages) != 1:
         raise UnreadableImageError(
-            f"{name} holds {len(pages)} images, and not one. Open several pages as an image set."
+            f"{name} holds {len(pages)} images, and not one. Read several pages with open_images."
         )
     return pages[0](file, name)
 

@@ -24,8 +24,11 @@ class MaskedImages(PictureSet):
         self.files = [*images.files, *masks.files]
         self.reads_ahead = images.reads_ahead and (len(masks) == 1 or masks.reads_ahead)
         self._valid = functools.lru_cache(maxsize=1)(self._read_mask)
-        if len(masks) == 1:
-            self._valid(0)  # a bad mask for all is a mistake, and not a row for each
+        # Where every row would fail for the same reason, that is one mistake.
+        if len(images) == 1:
+            self.picture(0)
+        elif len(masks) == 1:
+            self._valid(0)
 
     def _read_mask(self, index: int) -> Tensor:
         tones = self._masks.read(index).amax(0, keepdim=True)

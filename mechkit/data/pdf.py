@@ -13,6 +13,7 @@ from mechkit.data.picture import Calibration, Picture
 
 DPI = 200
 _POINTS_AN_INCH = 72
+_HAIR = 1 - 1e-5
 _PDFIUM = threading.Lock()  # it allows one thread at a time, even for different documents
 
 
@@ -30,7 +31,7 @@ def _read(index: int, file: BinaryIO, name: str) -> Picture:
         scale, (width, height) = _scale(page), page.get_size()
         check_size((round(height * scale), round(width * scale)), name)
         # Sizes are rounded up, and an error in the last digit must not add a row.
-        bitmap = page.render(scale * (1 - 1e-5), rev_byteorder=True)
+        bitmap = page.render(scale * _HAIR, rev_byteorder=True)
         values = bitmap.to_numpy()[..., :3].copy()
         bitmap.close()
     dpi = round(scale * _POINTS_AN_INCH, 2)
@@ -47,5 +48,12 @@ def _scale(page: pypdfium2.PdfPage) -> float:
             scale = math.sqrt(math.prod(image.get_px_size()) / area)
             # A coarse picture under other content is only its background.
             if len(parts) == 1 or scale * _POINTS_AN_INCH >= DPI / 2:
+                _keep_on_its_pixels(image, (left + right) / 2, (bottom + top) / 2)
                 return scale
     return DPI / _POINTS_AN_INCH
+
+
+def _keep_on_its_pixels(image: pypdfium2.PdfImage, x: float, y: float) -> None:
+    """pdfium rounds an image's box outwards, and would stretch it over the next row too."""
+    shrink = pypdfium2.PdfMatrix().translate(-x, -y).scale(_HAIR, _HAIR).translate(x, y)
+    image.transform(shrink)

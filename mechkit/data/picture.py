@@ -14,6 +14,7 @@ from mechkit.data.pixels import (
     as_batch,
     as_tensor,
     floats,
+    in_type,
     levels_of,
 )
 from mechkit.errors import UnreadableImageError
@@ -123,6 +124,14 @@ class Picture:
             return self
         mean = self.pixels.where(valid, 0).sum((1, 2), keepdim=True) / valid.sum().clamp(min=1)
         return attrs.evolve(self, pixels=self.pixels.where(valid, mean), mask=valid)
+
+    def showing(self, tensor: Tensor) -> "Picture":
+        """A changed `tensor()`, in this picture's type and range of values."""
+        (black, white), dtype = self.levels, self.samples.dtype
+        low, high = min(0, float(self.pixels.min())), max(1, float(self.pixels.max()))
+        values = black + (low + tensor.double() * (high - low)) * (white - black)
+        samples = in_type(values, dtype)
+        return Picture.of(samples, self.levels, False, self.calibration)
 
     def at_levels(self, levels: Levels) -> "Picture":
         (black, white), span = self.levels, levels.white - levels.black

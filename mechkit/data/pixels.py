@@ -50,6 +50,16 @@ def floats(samples: Tensor) -> Tensor:
     return samples.to(torch.float64 if is_wide else torch.float32)
 
 
+def in_type(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Floats as the nearest values of a type."""
+    if dtype == torch.bool:
+        return values > 0.5
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)  # as floats, the largest 64-bit integers round up and overflow
+        values = values.clamp(float(limits.min), math.nextafter(limits.max, 0)).round()
+    return values.to(dtype)
+
+
 def as_batch(values: Values, name: str) -> Values:
     """A view shaped (N, C, H, W). No image is under 8 px, so a short axis holds channels."""
     match tuple(values.shape):
@@ -86,7 +96,7 @@ def as_tensor(values: Array | Tensor, name: str) -> Tensor:
     is_plain = values.flags.writeable and values.dtype.isnative
     if not is_plain or any(step < 0 or step % values.itemsize for step in values.strides):
         values = values.astype(values.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(values)
+    return torch.from_numpy(values.view(values.dtype.str))  # torch knows one name of each type
 
 
 def shared_levels(values: Array | Tensor) -> Levels | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.data.picture import Picture, opacity_of
-from mechkit.data.pixels import floats
+from mechkit.data.pixels import floats, in_type
 from mechkit.imaging import Shape, resize, scaled_shape, shape_of
 
 PointMap: TypeAlias = Callable[[Tensor], Tensor]
@@ -85,11 +85,5 @@ def _interpolated(picture: Picture, planes: Tensor, grid: Tensor) -> tuple[Tenso
     dtype, values = picture.samples.dtype, found[: len(picture.samples)]
     if picture.has_alpha:
         values[:-1] /= found[-3].clamp(min=1e-6)
-    if dtype.is_floating_point:
-        values = values.masked_fill(found[-2] > _TRACE, math.nan)
-    elif dtype == torch.bool:
-        values = values > 0.5
-    else:
-        limits = torch.iinfo(dtype)  # the largest 64-bit integers would round up and overflow
-        values = values.round().clamp(float(limits.min), limits.max * (1 - 2**-53) + 0.25)
-    return values.to(dtype), found[-1] > _TRACE
+    values = values.masked_fill(found[-2] > _TRACE, math.nan)
+    return in_type(values, dtype), found[-1] > _TRACE

@@ -53,6 +53,12 @@ def fits_png(picture: Picture) -> bool:
     return is_usual and samples.dtype in (torch.uint8, torch.uint16)
 
 
+def holds(path: PathLike, picture: Picture) -> bool:
+    """Whether the format that the suffix names holds the picture as it is."""
+    suffix = Path(path).suffix.lower()
+    return suffix in (".tif", ".tiff") or (suffix == ".png" and fits_png(picture))
+
+
 def write_picture(picture: Picture, path: PathLike, software: str = "mechkit") -> None:
     """Save the samples as they are: as a PNG if the suffix says so, and else as a TIFF."""
     if Path(path).suffix.lower() != ".png":

@@ -1,6 +1,7 @@
 """The one training loop."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from mechkit.errors import MechkitError
 from mechkit.interfaces import Stage
 from mechkit.learning.checkpoint import Checkpoint
 from mechkit.ranks import ranks
-from mechkit.runtime import with_progress
+from mechkit.runtime import with_progress, within_memory
 
 OnStep: TypeAlias = Callable[[Stage, int, Tensor], None]
 """Called with the stage, the step and its loss."""
@@ -29,12 +30,30 @@ class _Objective(nn.Module):
         return self._loss(generator)
 
 
-def _seed(generator: torch.Generator, *place: int) -> None:
-    ours, torchs = np.random.SeedSequence([*place, ranks().rank]).generate_state(2).tolist()
-    generator.manual_seed(ours)
-    torch.default_generator.manual_seed(torchs)
+@contextlib.contextmanager
+def _repeatable(device: torch.device) -> Iterator[list[torch.Generator]]:
+    """Yield torch's own generators, which dropout draws from, and put them back afterwards."""
+    defaults = [torch.default_generator]
+    if device.type == "cuda":
+        defaults += torch.cuda.default_generators[device.index or 0 :][:1]
+    states, cudnn = [generator.get_state() for generator in defaults], torch.backends.cudnn
+    flags = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield defaults
+    finally:
+        cudnn.deterministic, cudnn.benchmark = flags
+        for generator, state in zip(defaults, states, strict=True):
+            generator.set_state(state)
 
 
+def _seed(generators: Sequence[torch.Generator], *place: int) -> None:
+    seeds = np.random.SeedSequence([*place, ranks().rank]).generate_state(len(generators))
+    for generator, seed in zip(generators, seeds.tolist(), strict=True):
+        generator.manual_seed(seed)
+
+
+@within_memory("A training step", "Lower the learner's `batch`, or --size.")
 def run_stages(
     stages: Sequence[Stage],
     device: torch.device,
@@ -56,11 +75,11 @@ def run_stages(
             objective = DistributedDataParallel(objective)
         start = resumed_step if index == resumed_stage else 0
         title, steps = f"Training the {stage.name}", range(start, stage.steps)
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with _repeatable(device) as defaults, torch.enable_grad():
             for step in with_progress(steps, title, stage.steps, progress, start):
                 if checkpoint and ranks().leads:
                     checkpoint.save_if_due(index, step, optimizer)
-                _seed(generator, seed, index, step)
+                _seed([generator, *defaults], seed, index, step)
                 for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                     group["lr"] = peak * stage.schedule(step / stage.steps)
                 loss = objective(generator)

@@ -1,7 +1,9 @@
 """A trained model, and its file."""
 
+import contextlib
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,39 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from mechkit.data.limits import MAX_CHANNELS
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism, get_transformation, registry
 from mechkit.interfaces import Learner, Roles, Task, Tools
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
-from mechkit.runtime import Device, PathLike, pick_device, plain_torch, replacing
+from mechkit.runtime import Device, PathLike, pick_device, plain_torch, replacing, within_memory
 from mechkit.search.pixels import Pixels, pixel_identifier
 
 FORMAT_VERSION = 2
 BUNDLED = Path(__file__).parent.parent / "bundled"
+SIZES = range(16, 129)
+MAX_WEIGHTS = 500_000_000
+MAX_BATCH = 65_536
+
+
+@contextlib.contextmanager
+def _limited_weights() -> Iterator[None]:
+    """Count each layer's weights as it is made, before they are filled and take up memory."""
+    total = 0
+
+    def count(module: nn.Module, name: str, weights: nn.Parameter) -> None:
+        nonlocal total
+        total += 0 if nn.parameter.is_lazy(weights) else weights.numel()
+        if total > MAX_WEIGHTS:
+            raise MechkitError(f"The network is over the limit of {limit}. Make it narrower.")
+
+    limit = f"{MAX_WEIGHTS // 10**6} million weights"
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(count),
+        within_memory("The network", f"Make it narrower: the limit is {limit}."),
+    ):
+        yield
 
 
 @attrs.frozen(eq=False)
@@ -38,7 +63,7 @@ class Model:
 
     @classmethod
     def untrained(cls, task: Task, learner: Learner[Any], device: Device, seed: int = 0) -> "Model":
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _limited_weights():
             torch.default_generator.manual_seed(seed)
             network = learner.build(task)
         device = pick_device(device)
@@ -126,6 +151,8 @@ def configured(learner: str | Learner[Any], settings: dict[str, Any]) -> Learner
         raise MechkitError(
             f"The learner {found.name!r} has no setting {unknown[0]!r}. It has: {', '.join(known)}."
         )
+    if isinstance(batch := settings.get("batch"), int) and batch > MAX_BATCH:
+        raise MechkitError(f"A batch of {batch:,} is over the limit of {MAX_BATCH:,}. Lower it.")
     try:
         return attrs.evolve(found, **settings)
     except (TypeError, ValueError) as error:
@@ -134,11 +161,18 @@ def configured(learner: str | Learner[Any], settings: dict[str, Any]) -> Learner
 
 def _read_model(path: Path, device: Device) -> Model:
     tensors, header = read_tensors(path)
+    for key, allowed in (("size", SIZES), ("channels", range(1, MAX_CHANNELS + 1))):
+        if not isinstance(header.get(key), int) or header[key] not in allowed:
+            raise MechkitError(
+                f"{path} has the {key} {header.get(key)}, outside the limit of {allowed[0]} to "
+                f"{allowed[-1]}. Make a new model with `mechkit train`."
+            )
     try:
         transformation = get_transformation(header["mechanism"])
-        learner = configured(header["learner"], header["settings"])
+        learner = registry().find("learner", header["learner"])
     except MechkitError as error:
         raise MechkitError(f"{path} needs a plugin that is not loaded. {error}") from None
+    learner = configured(learner, header["settings"])
     changed = f"{path} no longer fits the installed plugin. Train it again with `mechkit train`."
     ranges: Ranges = {name: (low, high) for name, low, high in header["ranges"]}
     if tuple(ranges) != transformation.space.names:

@@ -15,6 +15,7 @@ from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import MatrixMechanism, invert, warp
 from mechkit.mechanisms.parameters import Ranges
 from mechkit.recognition.classifier import as_classifier
+from mechkit.runtime import plain_torch
 from mechkit.search.grid import Grid
 from mechkit.search.paper import Paper
 
@@ -24,6 +25,7 @@ _MAX_VIEWS = 48
 class Robust(nn.Module):
     """A classifier that pools its answers over undone views. It returns log-probabilities."""
 
+    @plain_torch()
     def __init__(
         self,
         classifier: Callable[[Tensor], Any],
@@ -65,7 +67,8 @@ class Robust(nn.Module):
             images = fill_frame(images, self.classifier.size)
         space, shape = self.mechanism.space, shape_of(images)
         poses = space.fitted(shape, shape).from_unit(self._poses).to(images)
-        is_plain = Paper.fit(images.detach().float()).is_plain
+        with plain_torch():
+            is_plain = Paper.fit(images.detach().float()).is_plain
         views = (self._view(images, pose, is_plain) for pose in poses)
         logits = torch.stack([self.classifier(view) for view in views])
         # One softmax over all views and classes: a view counts for as much as it is decisive.

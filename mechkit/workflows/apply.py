@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.data.writing import write_image
+from mechkit.data.writing import holds, write_image, write_picture
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism, get_transformation
 from mechkit.learning.model import Model, load_model
@@ -56,7 +56,12 @@ def apply(
         values[0, space.index(name)] = value
     space.check(values)
     render = (trained and trained.roles.renderer) or get_mechanism(transformation)
+    picture = images.picture(0)
     result = render(images.read(0)[None].to(place), values)[0].cpu()
-    if out is not None:
+    # 8 bits would leave little of 12-bit data.
+    is_deep = images.files and picture.samples.itemsize > 1 and not picture.has_alpha
+    if out is not None and is_deep and holds(out, picture):
+        write_picture(picture.showing(result), out)
+    elif out is not None:
         write_image(result, out)
     return Applied(result, space.named(values[0]), None if out is None else Path(out))

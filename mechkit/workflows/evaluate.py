@@ -18,6 +18,7 @@ from mechkit.runtime import Device, PathLike, check_outputs, plain_torch, with_p
 from mechkit.workflows.accuracy import classify_transformed, halves
 from mechkit.workflows.inputs import Images, open_images
 
+MAX_PAIRS = 1_000_000
 _BATCH = 250
 
 
@@ -85,6 +86,8 @@ def evaluate(
     labelled = None if references is None else open_images(references, "references")
     if pairs < 2 or not len(images):
         raise MechkitError("An evaluation needs at least one image and two pairs.")
+    if pairs > MAX_PAIRS:
+        raise MechkitError(f"{pairs:,} pairs are over the limit of {MAX_PAIRS:,}. Ask for fewer.")
     check_plot_name(plot)
     check_outputs([plot, csv], [*images.files, *model.files, *(labelled.files if labelled else ())])
     size = model.task.size

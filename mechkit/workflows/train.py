@@ -6,21 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 
 from mechkit.errors import MechkitError
 from mechkit.host import get_transformation
 from mechkit.interfaces import Learner, Task
 from mechkit.learning.checkpoint import Checkpoint
 from mechkit.learning.loop import OnStep, run_stages
-from mechkit.learning.model import Model, configured
+from mechkit.learning.model import SIZES, Model, configured
 from mechkit.mechanisms.base import Mechanism, Transformation
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
 from mechkit.ranks import ranks
 from mechkit.runtime import Device, PathLike, check_outputs, plain_torch
 from mechkit.workflows.evaluate import Evaluation, evaluate
 from mechkit.workflows.inputs import Images, open_images
-
-_SIZES = range(16, 129)
 
 
 @attrs.frozen
@@ -34,6 +33,7 @@ class Training:
 
 
 @plain_torch()
+@torch.inference_mode(False)
 def train(
     mechanism: str | Transformation,
     data: Images = "noise",
@@ -56,9 +56,9 @@ def train(
     `settings` change the learner's fields, and `steps` is short for its field of that name.
     """
     start = time.monotonic()
-    if size not in _SIZES:
+    if size not in SIZES:
         raise MechkitError(
-            f"Cannot train at {size} px. Choose {_SIZES[0]} to {_SIZES[-1]}: a model of any size "
+            f"Cannot train at {size} px. Choose {SIZES[0]} to {SIZES[-1]}: a model of any size "
             "works on images of any size."
         )
     if resume and out is None:

@@ -25,6 +25,14 @@ from mechkit import (
     unknown_name,
 )
 
+_RETRIES = 2
+
+
+def _cause(error: Exception) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"HTTP {response.status_code} {response.reason}"
+    return "wrong checksum" if type(error) is ValueError else type(error).__name__
+
 
 @attrs.frozen
 class Remote:
@@ -49,15 +57,14 @@ class Remote:
         if not (cache / name).exists():
             print(f"Downloading {name} into {cache}", file=sys.stderr)
         pooch.get_logger().setLevel("WARNING")
-        causes = []
+        download = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=2**16)
+        checksums, causes = {name: f"md5:{self.checksums[name]}"}, []
         for mirror in self.mirrors:
+            store = pooch.create(cache, mirror, registry=checksums, retry_if_failed=_RETRIES)
             try:
-                return Path(
-                    pooch.retrieve(mirror + name, f"md5:{self.checksums[name]}", name, cache)
-                )
+                return Path(store.fetch(name, downloader=download))
             except (OSError, ValueError) as error:
-                cause = "wrong checksum" if type(error) is ValueError else type(error).__name__
-                causes.append(f"{mirror}{name}: {cause}")
+                causes.append(f"{mirror}{name}: {_cause(error)}")
         raise MechkitError(
             f"The data set {self.folder!r} is not on this machine, and the download failed "
             f"({'; '.join(causes)}). Put {name} in DIR/{self.folder}/ and set MECHKIT_DATA=DIR."
