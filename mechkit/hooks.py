@@ -5,7 +5,7 @@ from typing import Any
 
 import pluggy
 
-from mechkit.interfaces import DataSource, Learner, Verifier
+from mechkit.interfaces import BackgroundModel, DataSource, EmbeddingSource, Learner, Verifier
 from mechkit.mechanisms.base import Transformation
 
 hookspec = pluggy.HookspecMarker("mechkit")
@@ -30,3 +30,13 @@ def mechkit_verifiers() -> Iterable[Verifier]:  # type: ignore[empty-body]
 @hookspec
 def mechkit_data_sources() -> Iterable[DataSource]:  # type: ignore[empty-body]
     """Named collections of images."""
+
+
+@hookspec
+def mechkit_embeddings() -> Iterable[EmbeddingSource]:  # type: ignore[empty-body]
+    """Pretrained embeddings for recognition."""
+
+
+@hookspec
+def mechkit_backgrounds() -> Iterable[BackgroundModel]:  # type: ignore[empty-body]
+    """Ways to take the plain ground from under what is to be recognised."""

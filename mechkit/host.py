@@ -16,7 +16,7 @@ import pluggy
 
 from mechkit import hooks
 from mechkit.errors import MechkitError, unknown_name
-from mechkit.interfaces import DataSource, Learner, Verifier
+from mechkit.interfaces import BackgroundModel, DataSource, EmbeddingSource, Learner, Verifier
 from mechkit.mechanisms.base import Mechanism, Transformation
 from mechkit.mechanisms.compose import compose
 from mechkit.runtime import PathLike
@@ -29,6 +29,8 @@ _KINDS: dict[str, type] = {
     "learner": Learner,
     "verifier": Verifier,
     "data source": DataSource,
+    "embedding": EmbeddingSource,
+    "background": BackgroundModel,
 }
 
 
@@ -85,6 +87,9 @@ class Registry:
 
     def names(self, kind: str) -> list[str]:
         return [name for entry_kind, name in self._entries if entry_kind == kind]
+
+    def every(self, kind: str) -> list[Any]:
+        return [self.find(kind, name) for name in self.names(kind)]
 
     def find(self, kind: str, name: str) -> Any:
         if (kind, name) in self._entries:

@@ -109,9 +109,58 @@ class Verifier(abc.ABC):
     calibration_trials: int = 200
     """How many references the engine may try as queries, to learn what a good match scores."""
 
+    side: int | None = None
+    """The side of the canvases that it wants, if not the model's size."""
+
     @abc.abstractmethod
     def prepare(self, references: References, tools: Tools) -> Gallery:
         """Do, once, all the work that does not depend on a query."""
+
+    def with_ranges(self, gallery: Gallery, references: References, tools: Tools) -> Gallery:
+        """One of its galleries again, for tools that differ only in their mechanism's ranges."""
+        return self.prepare(references, tools)
+
+    def suitability(self, tools: Tools, count: int, in_clutter: bool) -> float:
+        """The highest is the default for `count` references, to be sought `in_clutter` or not."""
+        return 0
+
+
+class Foreground(NamedTuple):
+    """Light on zero (C, H, W), with something erased that may, with this `doubt`, have belonged."""
+
+    pixels: Tensor
+    doubt: float
+
+
+class Background(Protocol):
+    """The plain ground that some references share."""
+
+    def remove(self, images: Tensor, alternatives: bool, /) -> list[list[Foreground]]:
+        """Each image's likeliest foreground, and then any `alternatives`."""
+
+    def restore(self, foregrounds: Tensor, /) -> Tensor:
+        """Foregrounds (B, C, H, W) laid on this ground."""
+
+    def is_plain(self, images: Tensor, /) -> Tensor:
+        """Which images (B,) have a ground that `remove` can take away."""
+
+
+@attrs.frozen
+class BackgroundModel:
+    """`fit` gets some references, each (1, C, H, W), and returns None if it does not suit them."""
+
+    name: str
+    fit: Callable[[Sequence[Tensor]], Background | None]
+
+
+@attrs.frozen
+class EmbeddingSource:
+    """Pretrained embeddings by name. `open` gets what follows the colon in `source:model`."""
+
+    name: str
+    open: Callable[[str, torch.device], Embedding]
+    takes_any: bool = False
+    """Whether it also gets, whole, the names that start with no source's."""
 
 
 def one_cycle(progress: float) -> float:
