@@ -1,8 +1,13 @@
 """A stand-in for a GPU: it computes on the CPU, but keeps CUDA's rules about where tensors live.
 
-It finds tensors on the wrong device and waits for the host. It says nothing of speed or precision.
+It finds tensors on the wrong device, waits for the host, and inputs that CUDA's kernels refuse. It
+says nothing of speed or precision.
 """
 
+import contextlib
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -14,6 +19,9 @@ WAITING = {
     *("__bool__", "__float__", "__int__", "__index__", "masked_select"),
     *("linalg_inv", "linalg_solve", "linalg_eigh", "linalg_svd", "linalg_cholesky"),
 }
+PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "linear", "conv2d"}
+RANDOM = {"dropout", "dropout2d", "rand", "randn", "randint", "rand_like", "randn_like", "randperm"}
+SHARED_MEMORY = 48 * 1024
 
 
 def on_gpu(tensor):
@@ -36,11 +44,41 @@ class Generator(torch.Generator):
         return self._device
 
 
+def check_kernel(name, kwargs, tensors):
+    """What CUDA's kernels refuse, though the CPU's accept it."""
+    first = tensors[0]
+    if name == "interpolate" and kwargs.get("antialias"):
+        assert first.numel(), "An empty batch reaches the antialiasing kernel."
+        assert first.is_floating_point(), "Only floats are antialiased."
+        old = np.array(first.shape[2:])
+        scales = old / kwargs["size"] if kwargs["size"] else 1 / np.full(2, kwargs["scale_factor"])
+        support = 2 if kwargs["mode"] == "bicubic" else 1
+        tall, wide = (1 + 2 * math.ceil(support * max(1, scale)) for scale in scales)
+        assert (33 * tall + 32 * wide) * first.itemsize <= SHARED_MEMORY, "Too much shared memory."
+    elif name in PRODUCTS:
+        assert first.is_floating_point() or first.is_complex(), f"{name} needs floats."
+    elif name.startswith("fft_") and not name.endswith(("shift", "freq")):
+        assert first.numel(), "cuFFT takes no empty batch."
+    elif name == "grid_sample" and kwargs["align_corners"]:
+        is_cudnn = (kwargs["mode"], kwargs["padding_mode"]) == ("bilinear", "zeros")
+        assert not is_cudnn or len(first) < 2**16, "cuDNN samples at most 65,535 images."
+
+
+@contextlib.contextmanager
+def drawing_from(generator):
+    """A GPU has a default generator of its own, which seeding the CPU's does not touch."""
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(generator.get_state())
+        yield
+        generator.set_state(torch.get_rng_state())
+
+
 class StandIn(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits = []
         """The calls at which a real GPU would have made the host wait."""
+        self.default_generator = Generator("cuda")
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.__name__
@@ -57,7 +95,11 @@ class StandIn(TorchFunctionMode):
         is_there = self._destination(name, leaves, tensors, kwargs)
         self._check(name, args, kwargs, tensors, is_there)
         args, kwargs = tree_map(lambda leaf: "cpu" if names_gpu(leaf) else leaf, (args, kwargs))
-        result = func(*args, **kwargs)
+        if was_there:
+            check_kernel(name, kwargs, tensors)
+        draws = is_there and name in RANDOM and not kwargs.get("generator")
+        with drawing_from(self.default_generator) if draws else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if name in ("to", "cpu", "as_tensor") and tensors and on_gpu(tensors[0]) != is_there:
             result = result.clone()
         for leaf in tree_leaves(result):

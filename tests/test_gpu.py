@@ -43,8 +43,13 @@ def gpu(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     parameters._columns.cache_clear()
     with stand_in.StandIn() as mode:
+        monkeypatch.setattr(torch.cuda, "default_generators", (mode.default_generator,))
         yield counting
     parameters._columns.cache_clear()
+
+
+def shrunk(images, side):
+    return torch.nn.functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
 
 
 def on_both(call, *arguments, **options):
@@ -143,9 +148,49 @@ def test_a_training_step_never_waits(gpu, name, learner, data, options):
         lambda there: there.sum().item(),
         lambda there: there[there > 0],
         lambda there: there.new_tensor([1.0]),
+        lambda there: there.long() @ there.long(),
+        lambda there: shrunk(there.new_ones(1, 1, 950, 950), 10),
     ],
 )
 def test_a_misplaced_tensor_or_a_wait_is_noticed(gpu, mistake):
     there = torch.ones(3, device="cuda")
     with pytest.raises((AssertionError, RuntimeError, TypeError)), gpu():
         mistake(there)
+
+
+def test_any_batch_can_be_shrunk_by_any_factor():
+    ramp = torch.linspace(0, 1, 2000, device="cuda").expand(1, 1, 2000, -1)
+    assert mechkit.resize(ramp[:0], (8, 8)).shape == (0, 1, 8, 8)
+    assert mechkit.resize(ramp, (8, 8)).cpu().allclose(shrunk(ramp.cpu(), 8), atol=1e-3)
+
+
+def test_tensors_stay_on_their_device(gpu):
+    scene = torch.tensor(photograph(80, 100), device="cuda").permute(2, 0, 1) / 255
+    source, target = scene[:, 8:72, 8:88], scene[:, 5:69, 12:92]
+    images = mechkit.open_images(torch.stack([source, target]))
+    with gpu():
+        assert images.picture(1).pixels.is_cuda
+    [result] = mechkit.estimate(source, target, "affine", device="cuda")
+    warped, valid = result.warp(target)
+    assert warped.is_cuda
+    assert warped[:, valid].equal(source[:, valid])
+
+
+def test_a_seed_repeats_dropout_and_leaves_the_callers_generator_alone():
+    def trained():
+        layer = torch.nn.Linear(1, 64, bias=False).to("cuda")
+        torch.nn.init.zeros_(layer.weight)
+
+        def loss(generator):
+            assert torch.backends.cudnn.deterministic
+            return torch.nn.functional.dropout(layer.weight).sum()
+
+        stage = mechkit.Stage("layer", layer, loss, 2, torch.optim.SGD)
+        mechkit.run_stages([stage], layer.weight.device, seed=5)
+        return layer.weight.tolist()
+
+    first = trained()
+    torch.rand(9, device="cuda")
+    state = torch.cuda.default_generators[0].get_state()
+    assert trained() == first
+    assert torch.cuda.default_generators[0].get_state().equal(state)

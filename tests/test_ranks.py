@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import mechkit
+from mechkit import ranks
 from tests.helpers import transformed
 
 DIES = """
@@ -101,3 +103,14 @@ def test_a_killed_rank_leaves_the_earlier_output_whole(command):
     assert finished.returncode != 0
     assert "SIGKILL" in finished.stderr
     assert Path("output").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_nccl", "backend"),
+    [(2, True, "cpu:gloo,cuda:nccl"), (1, True, "gloo"), (2, False, "gloo")],
+)
+def test_nccl_is_used_only_where_it_can_work(monkeypatch, gpus, has_nccl, backend):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    assert ranks._backend() == backend
