@@ -30,6 +30,10 @@ class Ranks:
         """This process's indices."""
         return range(self.rank, total, self.count)
 
+    def wait(self) -> None:
+        """Return once every rank has come this far."""
+        list(self.merge([None], self.count))
+
     def merge(self, own: Iterable[T], total: int) -> Iterator[T]:
         """Every rank's results for its `share`, in the order of the indices, on every rank."""
         own = iter(own)

@@ -234,6 +234,12 @@ def test_a_stack_is_a_set_of_numbered_frames(options):
     assert_holds(open_images("stack.tif#3").picture(0), FRAMES[3])
 
 
+def test_a_stack_with_a_palette_gives_each_frame_in_its_colours():
+    frames, palette = (FRAMES >> 8).astype("uint8"), np.outer([256, 0, 0], np.arange(256))
+    content = tiff(frames, imagej=True, truncate=True, colormap=palette.astype("uint16"))
+    assert_holds(open_images(content).picture(3), frames[3, ..., None] * np.uint8([1, 0, 0]))
+
+
 def test_pdf_pages_are_read_at_a_scans_own_resolution_or_at_200_dpi():
     first, second = (Image.fromarray(values) for values in (GREY > 99, GREY.T > 99))
     first.save("scan.pdf", resolution=300, save_all=True, append_images=[second])

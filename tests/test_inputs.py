@@ -66,6 +66,14 @@ def test_images_in_memory_read_as_by_path(make, labels):
     assert images.read(0).equal(mechkit.read_image("a.png"))
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.bmp"])
+def test_a_pillow_image_may_be_closed_once_it_is_opened_as_a_set(name):
+    save(COLOUR, name)
+    with Image.open(name) as image:
+        images = open_images(image)
+    assert (images.names, images.read(0).equal(mechkit.read_image(name))) == (["array#0"], True)
+
+
 def test_numbered_names_pair_and_sort_as_numbers(glyphs):
     for n in range(1, 13):
         for name in (f"one/frame{n}.png", f"two/moved_{n:03}.png", f"classes/{n}/a.png"):
@@ -159,7 +167,8 @@ def test_a_users_scale_is_in_true_pixels():
 def test_a_gain_is_measured_between_images_of_any_range():
     counts = 9.0 * COLOUR[..., 0] + 100
     [result] = mechkit.estimate(counts, 0.7 * counts, "pixels:brightness")
-    assert result.params["gain"] == pytest.approx(0.7, abs=0.01)
+    [usual] = mechkit.estimate(COLOUR / 1, 0.7 * COLOUR / 255, "pixels:brightness")
+    assert [result.params["gain"], usual.params["gain"]] == pytest.approx([0.7, 0.7], abs=0.01)
 
 
 def test_a_sliver_gets_its_own_row():

@@ -64,7 +64,10 @@ def _inputs(glyphs):
 
 @pytest.mark.parametrize(
     "command",
-    ["estimate sources.npz targets.npz", "classify targets.npz --references glyphs:train"],
+    [
+        "estimate sources.npz targets.npz --aligned out",
+        "classify targets.npz --references glyphs:train",
+    ],
 )
 def test_two_processes_answer_as_one(cli, command):
     finished = torchrun(f"{command} --model rotation --json --csv out.csv")

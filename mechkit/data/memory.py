@@ -12,12 +12,12 @@ from PIL import Image, ImageFile
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from mechkit.data.files import explained, items_in, read_picture
+from mechkit.data.files import FileImages, Item, explained, items_in, read_picture
 from mechkit.data.limits import check_size
 from mechkit.data.photos import from_pillow
 from mechkit.data.picture import Picture
 from mechkit.data.pixels import Array, as_batch, as_tensor, check_numbers, shared_levels
-from mechkit.data.sets import PictureSet
+from mechkit.data.sets import ImageSet, PictureSet
 from mechkit.errors import MechkitError, UnreadableImageError
 from mechkit.runtime import PathLike
 
@@ -48,7 +48,10 @@ def as_picture(image: OneImage, name: str = "image") -> Picture:
                 return Picture.from_array(image, name)
         case Image.Image():
             with explained(name):
-                return _from_opened(image, name)
+                item = _unloaded_file(image, name)
+                return (
+                    read_picture(item.source, name, item.page) if item else from_pillow(image, name)
+                )
         case str() | os.PathLike():
             return read_picture(Path(image), os.fspath(image))
     if is_encoded(image):
@@ -56,15 +59,22 @@ def as_picture(image: OneImage, name: str = "image") -> Picture:
     raise UnreadableImageError(f"{name} is a {type(image).__name__}. Give a path or an array.")
 
 
-def _from_opened(image: Image.Image, name: str) -> Picture:
+def _unloaded_file(image: Image.Image, name: str) -> Item | None:
     """Pillow misreads turned TIFFs and deep colour, so a file that it has yet to load is ours."""
-    is_unloaded = isinstance(image, ImageFile.ImageFile) and image.tile and image.fp
-    if is_unloaded and image.format in ("TIFF", "PNG", "PPM") and image.tell() == 0:
-        assert isinstance(image, ImageFile.ImageFile)
-        if image.format == "TIFF" or not getattr(image, "is_animated", False):
-            first = items_in(content_of(image.fp, name), name, None)[0]
-            return read_picture(first.source, name, first.page)
-    return from_pillow(image, name)
+    if not (isinstance(image, ImageFile.ImageFile) and image.tile and image.fp) or image.tell():
+        return None
+    is_still = image.format in ("PNG", "PPM") and not getattr(image, "is_animated", False)
+    if is_still or image.format == "TIFF":
+        return items_in(content_of(image.fp, name), name, None)[0]._replace(name=name)
+    return None
+
+
+def open_pillow(image: Image.Image, name: str) -> ImageSet:
+    """A set of one, which stays as it is when the image is closed or changed."""
+    if item := _unloaded_file(image, f"{name}#0"):
+        return FileImages(name, [item])
+    with explained(name):
+        return ArrayImages([image.copy()], name=name)
 
 
 class ArrayImages(PictureSet):

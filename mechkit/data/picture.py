@@ -8,7 +8,9 @@ from torch import Tensor
 
 from mechkit.data.limits import check_size
 from mechkit.data.pixels import (
+    BYTE,
     TYPE_LEVELS,
+    UNIT,
     Array,
     Levels,
     as_batch,
@@ -64,7 +66,7 @@ class Picture:
         is_finite: bool = False,
     ) -> "Picture":
         """From samples (C, H, W). Given `levels` and `is_finite`, a GPU is not waited for."""
-        has_alpha = len(samples) in (2, 4) if has_alpha is None else has_alpha
+        has_alpha = samples.shape[0] in (2, 4) if has_alpha is None else has_alpha
         colour, opacity = floats(samples[:-1] if has_alpha else samples), None
         if not is_finite and samples.is_floating_point() and not colour.sum().isfinite():
             opacity = colour.isfinite().all(0, keepdim=True)
@@ -140,6 +142,8 @@ class Picture:
 
     def _seen_through(self, opacity: Tensor) -> "Picture":
         """Mask what is mostly transparent, unless the outline is all that there is to see."""
+        if opacity.min() == 1:
+            return self
         pixels, valid = self.pixels.nan_to_num(0, 0, 0), opacity > opacity.max() / 2
         visible = pixels[:, valid[0]]
         rounding = 0.01 if self.samples.dtype == torch.uint8 else 1e-5
@@ -152,12 +156,10 @@ class Picture:
 
 def on_common_levels(first: Picture, second: Picture) -> tuple[Picture, Picture]:
     """Two pictures of one type on one scale from zero, so that their tones can be compared."""
-    if first.samples.dtype != second.samples.dtype:
+    if first.samples.dtype != second.samples.dtype or {first.levels, second.levels} <= {UNIT, BYTE}:
         return first, second
     ends = (0, *first.levels, *second.levels)
     common = Levels(min(ends), max(ends))
-    if first.levels == second.levels == common:
-        return first, second
     return first.at_levels(common), second.at_levels(common)
 
 
@@ -172,12 +174,12 @@ def _scaled(colour: Tensor, levels: Levels) -> Tensor:
     if levels.black:  # in halves, since the span of a float type overflows it
         black, white = levels.black / 2, levels.white / 2
         return ((colour / 2 - black) / (white - black)).float().contiguous()
-    return (colour / levels.white).float().contiguous()
+    return (colour / float(levels.white)).float().contiguous()
 
 
 def _grey_or_colour(pixels: Tensor) -> Tensor:
-    if len(pixels) < 3:
-        return pixels if len(pixels) == 1 else pixels.mean(0, keepdim=True)
+    if (channels := pixels.shape[0]) < 3:
+        return pixels if channels == 1 else pixels.mean(0, keepdim=True)
     pixels = pixels[:3]
     # On a GPU, asking would cost more than two channels do.
     if pixels.is_cpu and pixels[0].equal(pixels[1]) and pixels[0].equal(pixels[2]):

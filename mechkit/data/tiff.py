@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 import tifffile
-from PIL import Image
+from PIL import ExifTags, Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, RESUNIT, TiffFile, TiffPage
 
 from mechkit.data.limits import check_pages, check_size
@@ -23,7 +23,8 @@ def tiff_pages(file: BinaryIO, name: str) -> list[Callable[[BinaryIO, str], Pict
         check_pages(len(tiff.pages), name)
         first = tiff.pages.first
         # Past 4 GB, ImageJ describes only the first frame, and the others follow its data.
-        if len(tiff.pages) == 1 and tiff.series[0].is_truncated:
+        is_described = tiff.is_imagej or tiff.is_shaped or tiff.is_stk
+        if len(tiff.pages) == 1 and is_described and tiff.series[0].is_truncated:
             count = tiff.series[0].size // first.size
             check_pages(count, name)
             return [functools.partial(_read, 0, first.offset, frame) for frame in range(count)]
@@ -46,9 +47,11 @@ def _read(index: int, offset: int, frame: int, file: BinaryIO, name: str) -> Pic
         page = TiffPage(tiff, index)
         shape = page.imagedepth * page.imagelength, page.imagewidth
         check_size(shape, name, page.samplesperpixel)
-        if page.photometric > PHOTOMETRIC.RGB:  # a palette, inks or another colour space
+        if page.photometric > PHOTOMETRIC.PALETTE:  # inks, or another colour space
             with Image.open(file, formats=["TIFF"]) as image:
                 image.seek(index)
+                if image.getexif().get(ExifTags.Base.NewSubfileType, 0) != page.subfiletype:
+                    raise ValueError("only its thumbnail is in a known colour space")
                 return from_pillow(image, name)
         page.dataoffsets = tuple(start + frame * page.nbytes for start in page.dataoffsets)
         values = np.moveaxis(page.asarray(squeeze=False, maxworkers=1), 0, -1)
@@ -63,9 +66,13 @@ def _read(index: int, offset: int, frame: int, file: BinaryIO, name: str) -> Pic
 def _as_displayed(values: Array, page: TiffPage, has_alpha: bool) -> Array:
     """Values (H, W, C) that grow with brightness, and are not multiplied by their opacity."""
     kind, colour = values.dtype.kind, values[..., :-1] if has_alpha else values
+    if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
+        palette = (page.colormap.T >> 8).astype("uint8")
+        palette = palette[:, :1] if (palette == palette[:, :1]).all() else palette
+        return np.dstack([palette[values[..., 0].astype(int)], values[..., 1:].astype("uint8")])
     if kind == "u" and isinstance(page.bitspersample, int) and page.bitspersample < 8:
         values *= 255 // (2**page.bitspersample - 1)
-    if page.photometric == PHOTOMETRIC.MINISWHITE:
+    if page.photometric == PHOTOMETRIC.MINISWHITE and "PhotometricInterpretation" in page.tags:
         colour[...] = 1 - colour if kind == "f" else ~colour
     if has_alpha and page.extrasamples[-1] == EXTRASAMPLE.ASSOCALPHA:
         alpha, full = values[..., -1:], 1 if kind in "bf" else np.iinfo(values.dtype).max

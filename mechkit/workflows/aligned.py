@@ -14,6 +14,7 @@ from mechkit.data.picture import Picture
 from mechkit.data.sets import ImageSet
 from mechkit.data.writing import fits_png, write_picture
 from mechkit.errors import MechkitError, UnreadableImageError
+from mechkit.ranks import ranks
 from mechkit.runtime import PathLike
 
 _MARK = "mechkit estimate --aligned"
@@ -48,6 +49,7 @@ class AlignedFolder:
                     f"Writing {path} would overwrite an input, or a file beside one. Give "
                     "--aligned a folder of its own."
                 )
+        ranks().wait()  # or a slow rank would find the results of a quick one
 
     def _names(self, index: int) -> tuple[Path, Path]:
         stem = self._stems[index]

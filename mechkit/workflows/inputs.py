@@ -11,7 +11,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from mechkit.data.files import FileImages, items_in
-from mechkit.data.memory import ArrayImages, DatasetImages, OneImage, content_of, is_encoded
+from mechkit.data.memory import (
+    ArrayImages,
+    DatasetImages,
+    OneImage,
+    content_of,
+    is_encoded,
+    open_pillow,
+)
 from mechkit.data.paths import open_path
 from mechkit.data.picture import Picture
 from mechkit.data.sets import ImageSet, JoinedImages
@@ -34,7 +41,9 @@ def open_images(
             return images
         case np.ndarray() | Tensor():
             return ArrayImages(images, name=name)
-        case Image.Image() | Picture():
+        case Image.Image():
+            return open_pillow(images, name)
+        case Picture():
             return ArrayImages([images], name=name)
         case str() | os.PathLike():
             return _open_named(os.fspath(images), skip)
