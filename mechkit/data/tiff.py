@@ -7,13 +7,14 @@ from typing import BinaryIO
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image
-from tifffile import EXTRASAMPLE, PHOTOMETRIC, RESUNIT, TiffFile, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT, TiffFile, TiffPage
 
 from mechkit.data.limits import check_pages, check_size
 from mechkit.data.photos import from_pillow
 from mechkit.data.picture import Calibration, Picture
 from mechkit.data.pixels import Array, as_tensor, upright
 
+_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
 _UNITS = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "centimeter"}
 
 
@@ -47,7 +48,8 @@ def _read(index: int, offset: int, frame: int, file: BinaryIO, name: str) -> Pic
         page = TiffPage(tiff, index)
         shape = page.imagedepth * page.imagelength, page.imagewidth
         check_size(shape, name, page.samplesperpixel)
-        if page.photometric > PHOTOMETRIC.PALETTE:  # inks, or another colour space
+        # Pillow converts inks and other colour spaces, and its libtiff decodes any fax.
+        if page.photometric > PHOTOMETRIC.PALETTE or page.compression in _FAX:
             with Image.open(file, formats=["TIFF"]) as image:
                 image.seek(index)
                 if image.getexif().get(ExifTags.Base.NewSubfileType, 0) != page.subfiletype:
