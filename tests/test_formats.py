@@ -250,6 +250,9 @@ def test_pdf_pages_are_read_at_a_scans_own_resolution_or_at_200_dpi():
     assert pages.read(1)[0].equal(torch.tensor(GREY.T > 99).float())
     assert pages.picture(1).calibration.resolution == (300, 300)
     assert (pages.names[2], pages.picture(2).shape) == ("mixed.pdf#2", (400, 200))
+    scans = open_images("scan.pdf")
+    shapes = [own.picture(n).shape for own, n in ((pages, 0), (scans, 1), (pages, 2), (scans, 0))]
+    assert shapes == [(40, 56), (56, 40), (400, 200), (40, 56)]
 
 
 def test_a_written_stack_keeps_imagejs_calibration():

@@ -109,7 +109,7 @@ def items_in(source: Source, name: str, label: str | None) -> list[Item]:
 
 
 class FileImages(PictureSet):
-    """Files and their pages. No file is held open between reads."""
+    """Files and their pages, each decoded when it is asked for."""
 
     reads_ahead = True
 

@@ -171,10 +171,11 @@ def opacity_of(samples: Tensor) -> Tensor:
 
 
 def _scaled(colour: Tensor, levels: Levels) -> Tensor:
+    """Map `levels` onto 0 and 1 in place, since a large photograph is slow to copy."""
     if levels.black:  # in halves, since the span of a float type overflows it
         black, white = levels.black / 2, levels.white / 2
-        return ((colour / 2 - black) / (white - black)).float().contiguous()
-    return (colour / float(levels.white)).float().contiguous()
+        return colour.div_(2).sub_(black).div_(white - black).float()
+    return colour.div_(float(levels.white)).float()
 
 
 def _grey_or_colour(pixels: Tensor) -> Tensor:

@@ -45,9 +45,10 @@ def levels_of(finite: Tensor) -> Levels:
 
 
 def floats(samples: Tensor) -> Tensor:
-    """The samples in the smaller float type that holds them exactly."""
+    """A contiguous copy, in the smaller float type that holds the samples exactly."""
     is_wide = samples.itemsize > (4 if samples.is_floating_point() else 2)
-    return samples.to(torch.float64 if is_wide else torch.float32)
+    dtype = torch.float64 if is_wide else torch.float32
+    return samples.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def in_type(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -106,7 +107,8 @@ def shared_levels(values: Array | Tensor) -> Levels | None:
     if isinstance(values, Tensor):
         if values.dtype in TYPE_LEVELS or values.is_complex():
             return None
-        return usual_levels(*torch.stack(floats(values).aminmax()).tolist())
+        numbers = values if values.is_floating_point() else floats(values)
+        return usual_levels(*torch.stack(numbers.aminmax()).tolist())
     if values.dtype.kind == "b" or (values.dtype.kind == "u" and values.itemsize <= 2):
         return None
     return usual_levels(float(values.min()), float(values.max()))

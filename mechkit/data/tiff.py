@@ -14,7 +14,7 @@ from mechkit.data.photos import from_pillow
 from mechkit.data.picture import Calibration, Picture
 from mechkit.data.pixels import Array, as_tensor, upright
 
-_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4)
+_FAX = (COMPRESSION.CCITTRLE, COMPRESSION.CCITT_T4, COMPRESSION.CCITT_T6)
 _UNITS = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "centimeter"}
 
 
