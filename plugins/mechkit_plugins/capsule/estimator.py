@@ -17,13 +17,14 @@ _LONGEST_STEP = 0.15
 class PoseEstimator:
     """Finds the action that best takes the source's poses to the target's.
 
-    A capsule follows a large change only in part. So where the change is a mechanism, the
-    estimate is then corrected until the transformed source itself has the target's poses.
+    A capsule follows a large change only in part. So given the `mechanism`, the estimate is then
+    corrected until the transformed source itself has the target's poses. That is a search, which
+    works in part on any weights: without it, the estimate shows what the poses have learned.
     """
 
     network: CapsuleNetwork
     space: Space
-    mechanism: Mechanism | None
+    mechanism: Mechanism | None = None
 
     def __call__(self, sources: Tensor, targets: Tensor) -> Tensor:
         start, end = self.network.recognise(sources), self.network.recognise(targets)

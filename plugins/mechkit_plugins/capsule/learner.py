@@ -23,8 +23,9 @@ from mechkit import (
     shape_of,
 )
 from mechkit_plugins.capsule.actions import Action, Add, Gain, action_for
+from mechkit_plugins.capsule.brightness import BrightnessNetwork
 from mechkit_plugins.capsule.estimator import PoseEstimator
-from mechkit_plugins.capsule.network import CapsuleNetwork, Capsules, Sizes, act
+from mechkit_plugins.capsule.network import CapsuleNetwork, Sizes
 
 _COUNT = [instance_of(int), ge(1)]
 
@@ -35,6 +36,13 @@ def _paper_sizes(action: Action, task: Task) -> Sizes:
     if isinstance(action, Gain):
         return Sizes(30, (10,), 20, spare=2)
     return Sizes(30, (10,), 20) if isinstance(action, Add) else Sizes(25, (40,), 40)
+
+
+def _usual_training(network: CapsuleNetwork) -> tuple[float, float]:
+    """The peak learning rate, and the weight of the agreement loss."""
+    if isinstance(network, BrightnessNetwork):
+        return 5e-3, 0.05
+    return 1e-2 if network.is_logistic else 2e-3, 5e-4
 
 
 @attrs.frozen
@@ -48,40 +56,49 @@ class Capsule(Learner[CapsuleNetwork]):
     """By default, as many as the paper has for this kind of action."""
     move_source: bool = attrs.field(default=True, validator=instance_of(bool))
     """Whether a mechanism moves the source too, as far as the target and independently."""
-    agreement: float = attrs.field(default=0.0005, validator=ge(0.0))
+    agreement: float | None = attrs.field(default=None, validator=optional(ge(0.0)))
     """The weight of a loss that the paper lacks: the target's poses should be the moved ones."""
 
     def build(self, task: Task) -> CapsuleNetwork:
         action = action_for(task)
         sizes = _paper_sizes(action, task)
         sizes = attrs.evolve(sizes, capsules=self.capsules or sizes.capsules)
-        return CapsuleNetwork(action, sizes, (task.channels, task.size, task.size))
+        network = BrightnessNetwork if isinstance(action, Gain) else CapsuleNetwork
+        return network(action, sizes, (task.channels, task.size, task.size))
 
     def stages(self, network: CapsuleNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
         pairs, mechanism, action = task.pairs(images), task.transformation, network.action
-        # Clipping cannot be undone, so a brightened source would not determine its target.
-        moves_source = self.move_source and not isinstance(action, Gain)
+        rate, agreement = _usual_training(network)
+        rate = self.learning_rate or rate
+        agreement = agreement if self.agreement is None else self.agreement
 
-        def loss(generator: torch.Generator) -> Tensor:
+        def draw(generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+            """Sources, targets, and the actions between them."""
             source, target, params = pairs(self.batch, generator)
             matrices = action.matrix(params)
-            if isinstance(mechanism, Mechanism) and moves_source:
-                first = mechanism.sample(self.batch, generator, task.size)
-                source = mechanism.apply(source, first)
-                matrices = matrices @ torch.linalg.inv_ex(action.matrix(first)).inverse
+            if not (isinstance(mechanism, Mechanism) and self.move_source):
+                return source, target, matrices
+            first = mechanism.sample(self.batch, generator, task.size)
+            if isinstance(action, Gain):
+                # Only dimmed: once clipped, a source would not determine its target.
+                source = mechanism.apply(source, first.clamp(max=1))
+                return source, mechanism.apply(source, params), matrices
+            back = torch.linalg.inv_ex(action.matrix(first)).inverse
+            return mechanism.apply(source, first), target, matrices @ back
+
+        def loss(generator: torch.Generator) -> Tensor:
+            source, target, matrices = draw(generator)
             capsules = network.recognise(source)
             sums = network.generate(capsules, matrices)
             if network.is_logistic:
                 error = functional.mse_loss(sums.sigmoid(), target)
             else:  # past black or white, a sum that clips to the right value is right
                 error = functional.mse_loss(sums.where(sums.clamp(0, 1) != target, target), target)
-            if not self.agreement:
+            if not agreement:
                 return error
-            return error + self.agreement * _disagreement(
-                capsules, network.recognise(target), matrices
-            )
+            seen = network.recognise(target)
+            return error + agreement * network.disagreement(capsules, seen, matrices)
 
-        rate = self.learning_rate or (1e-2 if network.is_logistic else 2e-3)
         optimizer = functools.partial(torch.optim.Adam, lr=rate, betas=(0.9, 0.99), fused=True)
         return [Stage("capsules", network, loss, self.steps, optimizer)]
 
@@ -101,11 +118,3 @@ class Capsule(Learner[CapsuleNetwork]):
 
         estimator = FixedSizeEstimator(PoseEstimator(network, space, mechanism), task)
         return Roles(estimator=estimator, renderer=render)
-
-
-def _disagreement(before: Capsules, after: Capsules, matrices: Tensor) -> Tensor:
-    """How far the poses miss, among capsules present in both images, beside how far they move."""
-    weight = (before.presence * after.presence).detach()[..., None, None]
-    moved = act(matrices, before.pose)
-    miss, travel = ((weight * (moved - pose).square()).sum() for pose in (after.pose, before.pose))
-    return miss / (travel + 1e-6)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mechkit_plugins.capsule.actions import Action, Gain
+from mechkit_plugins.capsule.actions import Action
 
 _FIELD, _PATCH, _STRIDE = 11, 22, 3
 
@@ -99,10 +99,12 @@ class _Patches(nn.Module):
 class CapsuleNetwork(nn.Module):
     """All capsules run at once, in batched matrix products."""
 
+    draws_from_pose = True
+    """Whether the generation units see the pose, beside the spare numbers."""
+
     def __init__(self, action: Action, sizes: Sizes, shape: tuple[int, int, int]) -> None:
         super().__init__()
         self.action, self._sizes = action, sizes
-        self._scales = isinstance(action, Gain)
         ends = sizes.recognition[0], sizes.generation, shape
         self.fields = _WholeImage(sizes.capsules, *ends) if sizes.capsules else _Patches(*ends)
         count = self.fields.capsules
@@ -110,32 +112,38 @@ class CapsuleNetwork(nn.Module):
         self.recognition = nn.ModuleList(
             _Layer(count, *pair) for pair in itertools.pairwise(widths)
         )
-        self.generation = _Layer(
-            count, sizes.spare + (0 if self._scales else action.outputs), sizes.generation
-        )
+        inputs = sizes.spare + self.draws_from_pose * action.outputs
+        self.generation = _Layer(count, inputs, sizes.generation)
         # Logistic outputs suit ink, but a brightness must scale the output itself.
-        self.is_logistic = bool(sizes.capsules) and not self._scales
+        self.is_logistic = bool(sizes.capsules) and self.draws_from_pose
 
     def recognise(self, images: Tensor) -> Capsules:
         """Poses and presences of images (B, C, size, size)."""
-        level = images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-4)
-        # For brightness the units see only the shape, so presence cannot follow the gain.
-        sums = self.fields.look(0.3 * images / level if self._scales else images)
+        pose, logits, spare = self._outputs(images)
+        return Capsules(pose, logits.sigmoid(), spare)
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sums = self.fields.look(images)
         for layer in self.recognition:
             sums = layer(self.fields.activation(sums))
-        numbers, presence, spare = (
+        numbers, logits, spare = (
             sums.float().transpose(0, 1).split([self.action.outputs, 1, self._sizes.spare], 2)
         )
-        if self._scales:
-            # Held near the image's own brightness, so that only presence can silence a capsule.
-            numbers = (3 + 2 * numbers.sigmoid()) * level[:, 0]
-        return Capsules(self.action.pose(numbers), presence[..., 0].sigmoid(), spare)
+        return self.action.pose(numbers), logits[..., 0], spare
 
     def generate(self, capsules: Capsules, matrices: Tensor) -> Tensor:
         """The image's sums, before any squashing, once each pose A has become T·A."""
         numbers = self.action.numbers(act(matrices, capsules.pose))
-        inputs = capsules.spare if self._scales else torch.cat([numbers, capsules.spare], 2)
-        strength = capsules.presence[..., None] * (numbers if self._scales else 1)
+        return self._draw(torch.cat([numbers, capsules.spare], 2), capsules.presence[..., None])
+
+    def disagreement(self, before: Capsules, after: Capsules, matrices: Tensor) -> Tensor:
+        """How far the poses miss, among capsules present in both, beside how far they move."""
+        weight = (before.presence * after.presence).detach()[..., None, None]
+        moved = act(matrices, before.pose)
+        miss, travel = ((weight * (moved - c.pose).square()).sum() for c in (after, before))
+        return miss / (travel + 1e-6)
+
+    def _draw(self, inputs: Tensor, strength: Tensor) -> Tensor:
         units = self.fields.activation(self.generation(inputs.transpose(0, 1)))
         return self.fields.draw(units * strength.transpose(0, 1))
 
