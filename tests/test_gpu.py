@@ -119,6 +119,8 @@ def test_scans_and_photographs_are_recognised():
         ("rotation", "cnn-pair", "bernoulli", {}),
         ("translation", "capsule", "noise", SMALL),
         ("affine", "capsule", "noise", SMALL),
+        ("brightness", "capsule", "noise", SMALL),
+        ("translation", "cnn-pair", "bernoulli", {"settings": {"schedule": "long"}}),
         ("viewpoint", "capsule", "cars", SMALL | {"size": 24}),
     ],
 )

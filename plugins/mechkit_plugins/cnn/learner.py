@@ -27,6 +27,7 @@ from mechkit import (
     get_mechanism,
     mixed_precision,
 )
+from mechkit_plugins.cnn.muon import Muon
 from mechkit_plugins.cnn.network import (
     SMALLEST_SIZE,
     InterpretNetwork,
@@ -36,8 +37,8 @@ from mechkit_plugins.cnn.network import (
 )
 from mechkit_plugins.cnn.pairs import PaperPairs, denormalise, normalise
 
-_PIECE = 32
-_SHORT_IDENTIFIER = 80
+_PIECE = 64
+_BRIEF_IDENTIFIER = 80
 _LOGIT_LIMIT = 15.0
 
 
@@ -45,13 +46,13 @@ _LOGIT_LIMIT = 15.0
 class _PaperLearner(Learner[InterpretNetwork]):
     layout: ClassVar[Layout]
 
-    schedule: str = attrs.field(default="short", validator=in_(("short", "published")))
+    schedule: str = attrs.field(default="short", validator=in_(("short", "long", "published")))
     steps: int | None = attrs.field(default=None, validator=optional([instance_of(int), ge(1)]))
     """By default, the schedule's own number."""
     identifier_steps: int | None = attrs.field(
         default=None, validator=optional([instance_of(int), ge(1)])
     )
-    """Few on the short schedule: trained for long, it knows only exact copies, not their kind."""
+    """Few, unless as published: trained for long, it knows only exact copies, not their kind."""
     identifier: bool = attrs.field(default=True, validator=instance_of(bool))
     colour: bool = attrs.field(default=False, validator=instance_of(bool))
     """See colour, with the widths that the paper has for CIFAR-10, at eight times the cost."""
@@ -76,9 +77,8 @@ class _PaperLearner(Learner[InterpretNetwork]):
 
     def stages(self, network: InterpretNetwork, task: Task, images: ImageSet) -> Sequence[Stage]:
         mechanism, space = get_mechanism(task.transformation), task.space
-        draw = functools.partial(
-            PaperPairs(self._seen(task), images), 512 if self.schedule == "published" else 64
-        )
+        pairs = PaperPairs(self._seen(task), images, stratified=self.schedule == "long")
+        draw = functools.partial(pairs, 512 if self.schedule == "published" else 64)
         estimator, identifier = network.estimator, network.identifier
         if images.is_texture or self.colour:
             for part in filter(None, (estimator, identifier)):
@@ -106,30 +106,14 @@ class _PaperLearner(Learner[InterpretNetwork]):
                 logits = identifier(rebuilt, target)[:, 0]
             return functional.binary_cross_entropy_with_logits(logits, same.float())
 
-        stages = [self._stage("estimator", estimator, regress, images)]
+        stages = [_stage(self.schedule, self.steps, "estimator", estimator, regress, images)]
         if identifier is not None:
-            stage = self._stage("identifier", identifier, identify, images)
-            steps = min(stage.steps, _SHORT_IDENTIFIER) if self.schedule == "short" else stage.steps
-            stages.append(attrs.evolve(stage, steps=self.identifier_steps or steps))
+            schedule, steps = "short", min(stages[0].steps, _BRIEF_IDENTIFIER)
+            if self.schedule == "published":
+                schedule, steps = self.schedule, stages[0].steps
+            steps = self.identifier_steps or steps
+            stages.append(_stage(schedule, steps, "identifier", identifier, identify, images))
         return stages
-
-    def _stage(
-        self,
-        name: str,
-        module: nn.Module,
-        loss: Callable[[torch.Generator], Tensor],
-        images: ImageSet,
-    ) -> Stage:
-        if self.schedule == "short":
-            adamw = functools.partial(torch.optim.AdamW, lr=1e-2, weight_decay=0.05, fused=True)
-            return Stage(name, module, loss, self.steps or 2000, adamw)
-        # Ten phases: of 10,000 steps on noise, or of 50 epochs on a data set.
-        endless = isinstance(images, ProceduralImages)
-        steps, decay = (100_000, 0.5) if endless else (500 * math.ceil(len(images) / 512), 0.6)
-        adam = functools.partial(torch.optim.Adam, lr=0.03, weight_decay=5e-4, fused=True)
-        return Stage(
-            name, module, loss, self.steps or steps, adam, lambda done: decay ** int(10 * done)
-        )
 
     def roles(self, network: InterpretNetwork, task: Task, in_use: Transformation) -> Roles:
         task = self._seen(task)
@@ -144,6 +128,27 @@ class _PaperLearner(Learner[InterpretNetwork]):
             return (_LOGIT_LIMIT * logits / (logits.square() + _LOGIT_LIMIT**2).sqrt()).sigmoid()
 
         return Roles(estimator, identify)
+
+
+def _stage(
+    schedule: str,
+    steps: int | None,
+    name: str,
+    module: nn.Module,
+    loss: Callable[[torch.Generator], Tensor],
+    images: ImageSet,
+) -> Stage:
+    if schedule == "short":
+        adamw = functools.partial(torch.optim.AdamW, lr=1e-2, weight_decay=0.05, fused=True)
+        return Stage(name, module, loss, steps or 2000, adamw)
+    if schedule == "long":
+        muon = functools.partial(Muon, lr=0.02, adam_lr=5e-3, weight_decay=0.05)
+        return Stage(name, module, loss, steps or 12_000, muon)
+    # Ten phases: of 10,000 steps on noise, or of 50 epochs on a data set.
+    endless = isinstance(images, ProceduralImages)
+    whole, decay = (100_000, 0.5) if endless else (500 * math.ceil(len(images) / 512), 0.6)
+    adam = functools.partial(torch.optim.Adam, lr=0.03, weight_decay=5e-4, fused=True)
+    return Stage(name, module, loss, steps or whole, adam, lambda done: decay ** int(10 * done))
 
 
 def _fast(network: PairNetwork) -> Callable[[Tensor, Tensor], Tensor]:

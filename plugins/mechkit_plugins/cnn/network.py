@@ -28,7 +28,8 @@ def _backbone(channels: int, widths: Sequence[Sequence[int]]) -> nn.Sequential:
             convolution = nn.Conv2d(channels, width, kernel, bias=False)
             layers += [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
             channels = width
-        layers.append(nn.MaxPool2d(3, 2, padding=1))
+        # Pooling before the last ReLU gives the same, and leaves it a quarter of the work.
+        layers.insert(-1, nn.MaxPool2d(3, 2, padding=1))
     return nn.Sequential(*layers, nn.Flatten())
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from mechkit import ImageSet, Pairs, Space, Task, get_mechanism, with_channels
 
+_STRATUM = 64
+
 
 @attrs.frozen
 class PaperPairs:
@@ -16,6 +18,12 @@ class PaperPairs:
 
     task: Task
     images: ImageSet
+    stratified: bool = False
+    """Whether each batch spreads evenly over each parameter's distribution.
+
+    The last batch norms see one value for each pair, so they subtract the batch's mean answer.
+    In a small batch drawn freely, that mean is a large error.
+    """
 
     def __call__(self, count: int, generator: torch.Generator) -> Pairs:
         mechanism, size, margin = get_mechanism(self.task.transformation), self.task.size, 0
@@ -25,10 +33,20 @@ class PaperPairs:
         source = self.images.sample(count, size + 2 * margin, generator)
         source = with_channels(source, self.task.channels)
         source = mechanism.apply(source, mechanism.sample(count, generator, size))
-        params = mechanism.sample(count, generator, size)
+        params = mechanism.sample(count * (_STRATUM if self.stratified else 1), generator, size)
+        if self.stratified:
+            params = _latin_hypercube(params, generator)
         crop = slice(margin, margin + size)
         target = mechanism.apply(source, params)
         return Pairs(source[..., crop, crop], target[..., crop, crop], params)
+
+
+def _latin_hypercube(pool: Tensor, generator: torch.Generator) -> Tensor:
+    """For each parameter, one of every `_STRATUM` values in order of size, shuffled."""
+    strata = pool.sort(0).values.view(-1, _STRATUM, pool.shape[1])
+    chance = torch.rand(strata.shape, generator=generator, device=generator.device)
+    chosen = strata.gather(1, chance.argmax(1, keepdim=True))[:, 0]
+    return chosen.gather(0, chance[:, 0].argsort(0))
 
 
 def _ends(space: Space, device: torch.device) -> tuple[Tensor, ...]:
