@@ -1,17 +1,14 @@
-"""Transforming autoencoders: the table of errors, Figs. 2 to 6, and capsules in the engine."""
+"""Transforming autoencoders: the table of errors, and Figs. 2 to 6."""
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 import mechkit
-from examples.benchmarks.pairs import ROTATION, warped_pairs
-from examples.store import accuracy, accuracy_alone, arrays, with_interval
+from examples.paper.published import untrained
 from mechkit import MatrixMechanism, Parameter, affine_matrix
 from mechkit_plugins.translation import Translation
 
 PAIRS = 5000
-SHIFTED = {"angle": (0, 0), "shift": 5 / 28}
 
 
 class WholeShift(Translation):
@@ -128,68 +125,6 @@ def show_fields(store, name, model):
     store.figure(name, figure)
 
 
-@torch.no_grad()
-def brightness(model):
-    source, target, gain = held_out_pairs(model)
-    found = model.roles.estimator(source, target).params[:, 0]
-    gains = torch.linspace(0.5, 1.5, 11, device=model.device)
-    presence = torch.stack(
-        [model.network.recognise(model.mechanism(source, g.view(1, 1))).presence for g in gains]
-    )
-    return {
-        "gain: median error (%)": float(100 * (found / gain - 1).abs().median()),
-        "gain: 95th percentile of the error (%)": float(
-            100 * (found / gain - 1).abs().quantile(0.95)
-        ),
-        "presence: deviation between images": float(presence[5].std(0).mean()),
-        "presence: range over the gains": float((presence.amax(0) - presence.amin(0)).mean()),
-    }
-
-
-def shift_error(model):
-    source, target, params = held_out_pairs(model)
-    widened = model.mechanism.with_ranges(dict.fromkeys(("dx", "dy"), (-4, 4)))
-    found = model.tools(widened).estimator(source, target).params[:, 0]
-    return float((found - params).norm(dim=1).median())
-
-
-def in_engine(store, schedule):
-    """Every learner in the engine, with the classifier and the same 20 references a class."""
-    upright, labels = arrays("mnist:test", 1000)
-    classifier, rows = store.classifier(), {}
-    for mechanism, ranges in (("translation", SHIFTED), ("rotation", ROTATION)):
-        queries = warped_pairs(upright, ranges, np.random.default_rng(0)).targets
-        paper = {"schedule": schedule, "identifier_steps": 1000}
-        models = {
-            "capsule": capsules(store, mechanism, mechanism, steps=10_000),
-            "cnn-pair": store.model(
-                f"engine-cnn-{mechanism}",
-                mechanism,
-                "bernoulli",
-                learner="cnn-pair",
-                settings=paper,
-                steps=1000,
-            ),
-            "matcher": store.model(f"engine-matcher-{mechanism}", mechanism),
-        }
-        rows.setdefault("classifier alone", []).append(accuracy_alone(classifier, queries, labels))
-        for name, model in models.items():
-
-            def compute(model=model, queries=queries):
-                found = mechkit.classify(
-                    queries, "mnist:train", model, per_class=20, classifier=classifier
-                )
-                return accuracy(found, labels)
-
-            rows.setdefault(name, []).append(
-                store.result(f"engine-{name}-{mechanism}-accuracy", compute)
-            )
-    table = [
-        [name, *(with_interval(v, len(labels)) for v in values)] for name, values in rows.items()
-    ]
-    store.table("capsules in the engine", ["", "Shifted", "Rotated"], table)
-
-
 def run(store, schedule):
     for mechanism in (WholeShift(), Perturbation()):
         mechkit.register(mechanism)
@@ -222,16 +157,9 @@ def run(store, schedule):
     rows = []
     for name, model in models.items():
         found = store.result(f"capsule-{name}-errors", lambda model=model: errors(model))
-        seconds = store.result(f"capsule-{name}-seconds", lambda: float("nan"))
-        rows.append([name, *(f"{error:.3g}" for error in found), f"{seconds:.0f}"])
-    store.table("capsules", ["Model", "Error", "Copying", "Told nothing moved", "Seconds"], rows)
-    more = {
-        "shift: median error (px)": shift_error(models["shift2"]),
-        **brightness(models["brightness"]),
-    }
-    store.table(
-        "capsule poses", ["", "Value"], [(name, f"{value:.3g}") for name, value in more.items()]
-    )
+        found.insert(1, errors(untrained(model))[0])
+        rows.append([name, *(f"{error:.3g}" for error in found)])
+    store.table("capsules", ["Model", "Error", "Untrained", "Copying", "Told nothing moved"], rows)
 
     show_examples(store, "capsules-fig2-shifts", models["shift2"], 10)
     show_poses(store, models["shift2"])
@@ -240,4 +168,3 @@ def run(store, schedule):
     show_fields(store, "capsules-fig5-fields", models["affine"])
     show_examples(store, "capsules-fig6-viewpoint", models["viewpoint"], 5)
     show_examples(store, "capsules-lighting", models["lighting"], 5)
-    in_engine(store, schedule)

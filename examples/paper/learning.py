@@ -7,14 +7,16 @@ import torch
 from matplotlib.figure import Figure
 
 import mechkit
+from mechkit_plugins.cnn.learner import CnnPair, CnnSingle, Siamese
 from mechkit_plugins.cnn.pairs import PaperPairs, normalise
 
 SINGLE = ("rotation", "scale", "translation")
-LEARNERS = ("cnn-pair", "siamese", "cnn-single")
+LEARNERS = {learner.name: learner for learner in (CnnPair, Siamese, CnnSingle)}
 WHITE_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
 EXPERIMENTS = {"noise": "noise to MNIST", "mnist": "MNIST to EMNIST", "cifar": "CIFAR-10 halves"}
-# The colour networks cost eight times as much a step.
-SHORT_STEPS = {"noise": 2000, "mnist": 2000, "cifar": 600}
+# Fewer steps than the schedule's own: colour costs four times as much, and there are five ratios.
+COLOUR_STEPS = {"short": 600, "long": 2500}
+RATIO_STEPS = {"short": 1000, "long": 3000}
 PAIRS = 2000
 
 
@@ -32,12 +34,16 @@ def data(experiment):
     return *map(mechkit.open_images, names), 28
 
 
-def trained(store, schedule, name, mechanism, images, size, learner, steps):
-    settings = {"schedule": schedule, "identifier": False, "colour": size == 32}
-    steps = steps if schedule == "short" else None
+def trained(store, schedule, name, mechanism, images, size, learner, steps, identifier=False):
+    settings = {"schedule": schedule, "identifier": identifier, "colour": size == 32}
     return store.model(
         name, mechanism, images, learner=learner, settings=settings, size=size, steps=steps
     )
+
+
+def blank(mechanism, learner="cnn-pair", size=28):
+    task = mechkit.Task(mechkit.get_mechanism(mechanism), size, 3 if size == 32 else 1)
+    return mechkit.Model.untrained(task, LEARNERS[learner](colour=size == 32), "auto")
 
 
 def estimates(model, images):
@@ -55,7 +61,9 @@ def percentage_errors(truth, found):
 def experiment_model(store, schedule, experiment, mechanism, learner):
     images, _, size = data(experiment)
     name = f"{experiment}-{mechanism}-{learner}"
-    return trained(store, schedule, name, mechanism, images, size, learner, SHORT_STEPS[experiment])
+    steps = COLOUR_STEPS.get(schedule) if experiment == "cifar" else None
+    recognises = (experiment, mechanism) == ("noise", "rotation")
+    return trained(store, schedule, name, mechanism, images, size, learner, steps, recognises)
 
 
 def measure(store, schedule, experiment, mechanism, learner="cnn-pair"):
@@ -68,6 +76,13 @@ def measure(store, schedule, experiment, mechanism, learner="cnn-pair"):
     return store.result(f"{experiment}-{mechanism}-{learner}", compute)
 
 
+def untrained_errors(experiment, mechanism, learner="cnn-pair"):
+    """Percentage errors on the training and on the test images, before any training."""
+    *sets, size = data(experiment)
+    model = blank(mechanism, learner, size)
+    return [percentage_errors(*estimates(model, images)) for images in sets]
+
+
 def experiments(store, schedule):
     """Figs. 5, A.10 and A.11."""
     mechanisms = (*SINGLE, "affine")
@@ -77,7 +92,8 @@ def experiments(store, schedule):
         for axis, mechanism in zip(axes, mechanisms, strict=True):
             both = measure(store, schedule, experiment, mechanism)
             train, test = (np.quantile(percentage_errors(*pair), [0.5, 0.75]) for pair in both)
-            rows[-1].append(f"{train[0]:.1f} / {test[0]:.1f} / **{test[1]:.1f}**")
+            control = np.quantile(untrained_errors(experiment, mechanism)[1], 0.75)
+            rows[-1].append(f"{train[0]:.1f} / {test[0]:.1f} / **{test[1]:.1f}** / {control:.0f}")
             names = mechkit.get_mechanism(mechanism).space.names
             for name, truth, found in zip(names, *np.transpose(both[1], (0, 2, 1)), strict=True):
                 axis.scatter(truth[:500], found[:500], s=2, label=name)
@@ -85,9 +101,9 @@ def experiments(store, schedule):
                 title=f"{title}: {mechanism}", xlabel="truth", ylabel="estimate", ylim=(-1.1, 1.1)
             )
             axis.legend(markerscale=4, loc="upper left")
-    store.figure("fig5-estimates", figure)
+    store.figure("interpretnet-fig5-estimates", figure)
     store.table(
-        "errors: training median, test median, test third quartile", ["", *mechanisms], rows
+        "errors: training median, test median, third quartile, untrained", ["", *mechanisms], rows
     )
 
 
@@ -111,27 +127,38 @@ def architectures(store, schedule):
         box.tick_params(axis="x", labelsize=7)
         curve.set(title=mechanism, xlabel="step", ylabel="training loss")
         curve.legend()
-    store.figure("fig6-architectures", boxes)
-    store.figure("figA13-learning-curves", curves)
+    store.figure("interpretnet-fig6-architectures", boxes)
+    store.figure("interpretnet-figA13-learning-curves", curves)
     means = {learner: np.mean(values, 0) for learner, values in medians.items()}
-    rows = [[name, f"{a:.1f}", f"{b:.1f}", f"{b - a:.1f}"] for name, (a, b) in means.items()]
-    store.table("architectures", ["Learner", "Training median", "Test median", "Shift"], rows)
+    rows = [
+        [name, f"{a:.1f}", f"{b:.1f}", f"{b - a:.1f}", untrained_medians(name)]
+        for name, (a, b) in means.items()
+    ]
+    store.table("architectures", ["Learner", "Training", "Test", "Shift", "Untrained"], rows)
+
+
+def untrained_medians(learner):
+    errors = [untrained_errors("mnist", mechanism, learner) for mechanism in SINGLE]
+    return "{:.0f}, {:.0f}".format(*np.mean([np.median(both, 1) for both in errors], 0))
+
+
+def both_polarities(model):
+    """Median errors on MNIST, and on its inverse."""
+    draw = PaperPairs(model.task, mechkit.open_images("mnist:test"))
+    source, target, truth = draw(PAIRS, torch.Generator(model.device).manual_seed(1))
+    both = (source, target), (1 - source, 1 - target)
+    found = (model.roles.estimator(*pair).params[:, 0].cpu() for pair in both)
+    return [float(np.median(percentage_errors(truth.cpu().numpy(), f.numpy()))) for f in found]
 
 
 def noise_ratios(store, schedule):
     """Fig. A.12."""
 
     def compute(white):
-        name = f"white-{white}"
-        model = trained(
-            store, schedule, name, "rotation", f"bernoulli:{white}", 28, "cnn-pair", 1000
+        name, images, steps = f"white-{white}", f"bernoulli:{white}", RATIO_STEPS.get(schedule)
+        return both_polarities(
+            trained(store, schedule, name, "rotation", images, 28, "cnn-pair", steps)
         )
-        digits = mechkit.open_images("mnist:test")
-        draw = PaperPairs(model.task, digits)
-        source, target, truth = draw(PAIRS, torch.Generator(model.device).manual_seed(1))
-        both = (source, target), (1 - source, 1 - target)
-        found = (model.roles.estimator(*pair).params[:, 0].cpu() for pair in both)
-        return [float(np.median(percentage_errors(truth.cpu().numpy(), f.numpy()))) for f in found]
 
     errors = [store.result(f"white-{w}", functools.partial(compute, w)) for w in WHITE_SHARES]
     names = [f"{10 - 10 * white:.0f}:{10 * white:.0f}" for white in WHITE_SHARES]
@@ -140,8 +167,9 @@ def noise_ratios(store, schedule):
     axis.plot(names, errors, "o-", label=["MNIST", "inverted MNIST"])
     axis.set(xlabel="black to white in the noise", ylabel="median error (%)")
     axis.legend()
-    store.figure("figA12-noise-ratio", figure)
+    store.figure("interpretnet-figA12-noise-ratio", figure)
     rows = [[name, *(f"{e:.1f}" for e in pair)] for name, pair in zip(names, errors, strict=True)]
+    rows.append(["untrained", *(f"{e:.1f}" for e in both_polarities(blank("rotation")))])
     store.table("noise ratio", ["Black to white", "MNIST", "Inverted"], rows)
 
 
@@ -167,7 +195,7 @@ def generation(store, schedule):
             [13.5, 13.5 + 5 * shift[0]], [13.5, 13.5 + 5 * shift[1]], c=["tab:blue", "red"], s=10
         )
         axis.set_axis_off()
-    store.figure("fig7-descent", figure)
+    store.figure("interpretnet-fig7-descent", figure)
 
 
 def run(store, schedule):

@@ -1,95 +1,80 @@
-"""Recognise a whole from parts that agree on its pose (Transforming Autoencoders, section 1).
-
-Capsules learn on parts thrown down at random, and never see the whole, a face. Each capsule
-then gets a part-to-whole shift, so that its own position predicts the face's.
-"""
-
-import itertools
+"""Recognise a whole from parts that agree on its pose (Transforming Autoencoders, section 1)."""
 
 import torch
 from matplotlib.figure import Figure
 
-import mechkit
+from examples.paper import faces
+from examples.paper.parts import part_capsules
 
-RANGES = {"dx": (-4, 4), "dy": (-4, 4)}
-# Where the two eyes, the nose and the mouth lie, in pixels from the centre; and their half-sizes.
-FACE = torch.tensor([[-4.5, -5], [4.5, -5], [0, 0], [0, 6]])
-SHAPES = torch.tensor([[1.8, 1.8], [1.8, 1.8], [1, 2.8], [4.2, 1.1]])
-
-
-def paint(places):
-    """Images (B, 1, 28, 28) of the parts at places (B, 4, 2)."""
-    axis = torch.arange(28, device=places.device) - 13.5
-    x, y = ((axis - places[..., None]) / SHAPES.to(places)[..., None]).square().unbind(2)
-    return (2.5 - 2 * (x[:, :, None] + y[..., None])).clamp(0, 1).amax(1, keepdim=True)
-
-
-def strewn(count, size, generator):
-    return paint(14 * torch.rand(count, 4, 2, generator=generator, device=generator.device) - 7)
-
-
-def arrangements(model, count, generator, scrambled):
-    """Faces, no two alike, in random poses. Scrambled, the same parts change places."""
-    orders = [o for o in itertools.permutations(range(4)) if (o[2:] != (2, 3)) == scrambled]
-    chosen = torch.tensor(orders)[torch.randint(len(orders), (count,), generator=generator)]
-    places = FACE[chosen] + 0.25 * torch.randn(count, 4, 2, generator=generator)
-    params = model.mechanism.sample(count, generator).to(model.device)
-    return model.mechanism(paint(places.to(model.device)), params), params
+STEPS = 5000
+FAULTS = (None, "scrambled", "turned")
 
 
 class Whole:
-    """A higher-level capsule, fitted to examples of its whole in known places."""
+    """A higher-level capsule, fitted to examples of its whole in known poses."""
 
-    def __init__(self, network, images, places):
+    def __init__(self, network, images, poses):
         self._network = network
-        offsets = places[:, None] - self._poses(images)
-        self._part_to_whole = offsets.mean(0)
-        # Capsules that see the same part err together, so their errors are weighed jointly.
-        self._precision = (
-            offsets.flatten(1).T.cov() + 1e-4 * torch.eye(offsets[0].numel()).to(offsets)
-        ).inverse()
+        parts = network.recognise(images)
+        self._part_to_whole = (parts.inverse() @ poses[:, None]).median(0).values
         self.limit = float(self(images)[1].quantile(0.99))
 
-    def _poses(self, images):
-        return self._network.recognise(images).pose[:, :, :2, 0]
-
     def __call__(self, images):
-        """The whole's place (B, 2), and how far its parts' predictions disagree (B,)."""
-        predictions = self._poses(images) + self._part_to_whole
-        place = predictions.median(1).values
-        gaps = (predictions - place[:, None]).flatten(1)
-        return place, (gaps @ self._precision * gaps).mean(1)
+        """The mean (B, 3, 3) of the parts' predictions, and the worst miss of it in its sizes."""
+        predictions = self._network.recognise(images) @ self._part_to_whole
+        pose = predictions.mean(1)
+        # A part's heading matters as far as it moves the part's own outline.
+        turn, _, shift = (predictions - pose[:, None]).norm(dim=2).unbind(2)
+        return pose, shift.hypot(faces.PART_SIZE * turn).amax(1) / pose[..., 0].norm(dim=1)
 
 
 @torch.no_grad()
-def run(store, schedule):
-    parts = mechkit.ProceduralImages("parts", strewn)
-    model = store.model(
-        "capsule-parts",
-        "translation",
-        parts,
-        learner="capsule",
-        ranges=RANGES,
-        steps=5000,
-        settings={"agreement": 0.005},
-    )
-    generator = torch.Generator().manual_seed(0)
-    whole = Whole(model.network, *arrangements(model, 1000, generator, scrambled=False))
-    (faces, params), (jumbles, _) = (arrangements(model, 1000, generator, s) for s in (False, True))
-    (pose, face_scores), (_, jumble_scores) = whole(faces), whole(jumbles)
-    rows = [
-        ("Faces in new poses accepted (%)", 100 * (face_scores <= whole.limit).float().mean()),
-        ("Scrambled faces accepted (%)", 100 * (jumble_scores <= whole.limit).float().mean()),
-        ("Median error of the face's place (px)", (pose - params).norm(dim=1).median()),
-    ]
-    store.table("part-whole", ["", "Value"], [(name, f"{value:.2f}") for name, value in rows])
+def measure(network, count=1000, seed=0):
+    """The figures; and for each fault, the images and whether each was accepted."""
+    generator = torch.Generator(network.templates.device).manual_seed(seed)
+    whole = Whole(network, *faces.faces(count, generator))
+    drawn = [faces.faces(count, generator, fault) for fault in FAULTS]
+    poses, misses = zip(*(whole(images) for images, _ in drawn), strict=True)
+    accepted = [miss <= whole.limit for miss in misses]
+    found, truth = poses[0], drawn[0][1]
+    ratio = torch.complex(*found[:, :2, 0].T) / torch.complex(*truth[:, :2, 0].T)
+    figures = {
+        "Faces accepted (%)": 100 * accepted[0].float().mean(),
+        "Scrambled faces accepted (%)": 100 * accepted[1].float().mean(),
+        "Faces with one part turned accepted (%)": 100 * accepted[2].float().mean(),
+        "Median error of the angle (°)": ratio.angle().rad2deg().abs().median(),
+        "Median error of the size (%)": 100 * (ratio.abs() - 1).abs().median(),
+        "Median error of the place (px)": (
+            faces.SIDE / 2 * (found - truth)[..., 2].norm(dim=1).median()
+        ),
+    }
+    examples = [(images, verdicts) for (images, _), verdicts in zip(drawn, accepted, strict=True)]
+    return {name: float(value) for name, value in figures.items()}, examples
 
-    figure = Figure((11, 3), layout="constrained")
-    for axes, images, scores in zip(
-        figure.subplots(2, 9), (faces, jumbles), (face_scores, jumble_scores), strict=True
-    ):
-        for axis, image, score in zip(axes, images.cpu(), scores.tolist(), strict=False):
-            axis.imshow(image[0], cmap="gray")
-            axis.set_title(f"{'face' if score <= whole.limit else 'no face'}: {score:.1f}", size=10)
-            axis.set_axis_off()
+
+def show(store, network, examples):
+    figure = Figure((11, 5.2), layout="constrained")
+    first, *rows = figure.subplots(1 + len(FAULTS), 9)
+    scenes = faces.paint(faces.strewn(5, torch.Generator().manual_seed(0)))[:, 0]
+    titles = 5 * ["training image"] + 4 * ["learned template"]
+    panels = [*zip(first, [*scenes, *network.templates.detach()], titles, strict=True)]
+    for axes, (images, accepted) in zip(rows, examples, strict=True):
+        titles = ["face" if verdict else "no face" for verdict in accepted.tolist()]
+        panels += zip(axes, images[:, 0], titles, strict=False)
+    for axis, image, title in panels:
+        axis.imshow(image.cpu(), cmap="gray", vmin=0, vmax=1)
+        axis.set_title(title, size=9)
+        axis.set_axis_off()
     store.figure("capsules-part-whole", figure)
+
+
+def run(store, schedule):
+    def compute():
+        network = part_capsules(STEPS)
+        figures, examples = measure(network)
+        show(store, network, examples)
+        return figures, measure(part_capsules(0))[0]
+
+    trained, untrained = store.result("part-whole", compute)
+    rows = [(name, f"{trained[name]:.1f}", f"{untrained[name]:.1f}") for name in trained]
+    store.table("part-whole", ["", "Trained", "Untrained"], rows)

@@ -6,109 +6,154 @@ import torch
 from matplotlib.figure import Figure
 
 import mechkit
-from examples.benchmarks.pairs import ROTATION, warped_pairs
-from examples.store import accuracy, accuracy_alone, arrays, with_interval
-from mechkit_plugins.pairwise import Pairwise
+from examples.benchmarks.pairs import ROTATION
+from examples.paper.learning import experiment_model
+from examples.paper.published import class_scores, digits, percent, references, untrained
+from examples.store import accuracy, with_interval
 
-GATE = {"threshold": 0.9999, "recheck": False}
-REFERENCE_COUNTS = (1, 5, 10, 30)
-
-
-def paper_model(store, schedule, data):
-    settings = {"schedule": schedule}
-    if (schedule, data) == ("short", "bernoulli"):  # as in the paper, both networks train alike
-        settings |= {"steps": 4000, "identifier_steps": 4000}
-    return store.model(
-        f"interpretnet-{data}", "rotation", data, learner="cnn-pair", settings=settings
-    )
+GATE = 0.9999
+MOST, FEW = 200, 30
+REFERENCE_COUNTS = (1, 5, 10, FEW, MOST)
+IDENTIFIER_STEPS = (20, 80, 320, 1280)
 
 
-class Remembering(Pairwise):
-    """Verifies each query against every class once, for all the variants that share references."""
+class Trial:
+    """Digits, and the classifier's opinion of them."""
 
-    calibration_trials = 1
+    def __init__(self, store, name, queries, labels):
+        self._store, self.name, self.queries, self.labels = store, name, queries, labels
+        self._opinion = store.classifier()(queries).double().softmax(1)
+        self.alone = percent(self._opinion.argmax(1) == labels)
 
-    def __init__(self):
-        self._known = {}
+    def unsure(self, gate=GATE):
+        return self._opinion.amax(1) < gate
 
-    def prepare(self, references, tools):
-        self._gallery = super().prepare(references, tools)
-        return self
+    def scores(self, name, model, per_class, everything=False, **tools):
+        """Class scores, for `everything` or only where the classifier is unsure."""
+        wanted = None if everything else self.unsure()
 
-    def verify(self, queries, hypotheses):
-        keys = [query.cpu().numpy().tobytes() for query in queries]
-        if new := [row for row, key in enumerate(keys) if key not in self._known]:
-            found = self._gallery.verify(queries[new], torch.ones_like(hypotheses[new]))
-            self._known.update(
-                zip((keys[row] for row in new), zip(*found, strict=True), strict=True)
-            )
-        reference, params, score = map(torch.stack, zip(*map(self._known.get, keys), strict=True))
-        return mechkit.Evidence(reference, params, score * hypotheses)
-
-
-class WithoutEstimator(Pairwise):
-    def prepare(self, references, tools):
-        return super().prepare(references, attrs.evolve(tools, estimator=None))
-
-
-def measure(store, schedule, data):
-    """Accuracy by variant and by the number of references, and the number of digits."""
-    model, classifier = paper_model(store, schedule, data), store.classifier()
-    upright, labels = arrays("mnist:test", 10_000 if model.device.type == "cuda" else 1000)
-    rotated = warped_pairs(upright, ROTATION, np.random.default_rng(0)).targets
-    remembering = Remembering()
-
-    def score(name, images=rotated, **options):
         def compute():
-            return accuracy(mechkit.classify(images, "mnist:train", model, **options), labels)
+            return class_scores(model, self.queries, per_class, wanted, **tools).tolist()
 
-        return store.result(f"{data}-{name}", compute)
+        return torch.tensor(self._store.result(f"{self.name}-{name}-{per_class}", compute))
 
-    def gated(name, top_k=10, **options):
-        return score(name, classifier=classifier, top_k=top_k, **GATE, **options)
+    def gated(self, scores, top_k=10, gate=GATE):
+        """Section 3.3: the classifier answers if it is sure, or else its best `top_k` compete."""
+        hypotheses = self._opinion.topk(top_k).indices
+        chosen = scores.gather(1, hypotheses).argmax(1) * self.unsure(gate)
+        return percent(hypotheses.gather(1, chosen[:, None])[:, 0] == self.labels)
 
-    variants = {
-        "Classifier alone": accuracy_alone(classifier, rotated, labels),
-        "No classifier": score("no-classifier", verifier=remembering),
-        "k = 5": gated("k5", 5, verifier=remembering),
-        "k = 10": gated("k10", verifier=remembering),
-        "No estimator": gated("no-estimator", verifier=WithoutEstimator()),
-        "Upright: classifier alone": accuracy_alone(classifier, upright, labels),
-        "Upright: k = 10": gated("upright", images=upright),
+    def through_classify(self, name, model):
+        def compute():
+            policy = {"top_k": 10, "threshold": GATE, "recheck": False, "verifier": "pairwise"}
+            found = mechkit.classify(
+                self.queries, references(FEW), model, classifier=self._store.classifier(), **policy
+            )
+            return accuracy(found, map(str, self.labels.tolist()))
+
+        return self._store.result(f"{self.name}-{name}-classify", compute)
+
+
+def trials(store, count):
+    return [
+        Trial(store, f"{name}{count}", *digits("mnist:test", ranges, count))
+        for name, ranges in (("rotated", ROTATION), ("upright", None))
+    ]
+
+
+def variants(name, model, rotated, upright):
+    scores = rotated.scores(name, model, MOST, everything=True)
+    return {
+        "Classifier alone": rotated.alone,
+        "No classifier": percent(scores.argmax(1) == rotated.labels),
+        "k = 5": rotated.gated(scores, 5),
+        "k = 10": rotated.gated(scores),
+        "No estimator": rotated.gated(rotated.scores(f"{name}-still", model, MOST, estimator=None)),
+        "Upright: classifier alone": upright.alone,
+        "Upright: k = 10": upright.gated(upright.scores(name, model, MOST)),
+    }, {n: rotated.gated(rotated.scores(name, model, n)) for n in REFERENCE_COUNTS}
+
+
+def identifier_f1(model, data):
+    return f"{mechkit.evaluate(model, data, pairs=5000).identifier_f1:.4f}"
+
+
+def as_published(store, model, count):
+    """Figs. 8 and 9. The untrained networks get a quarter of the digits."""
+    figure, rows = Figure((11, 4), layout="constrained"), {}
+    bars, line = figure.subplots(1, 2)
+    for offset, name, own, n in (
+        (-0.2, "trained", model, count),
+        (0.2, "untrained", untrained(model), count // 4),
+    ):
+        found, by_count = variants(name, own, *trials(store, n))
+        for row, value in (found | {f"k = 10, N = {k}": v for k, v in by_count.items()}).items():
+            rows.setdefault(row, []).append(with_interval(value, n))
+        for data in ("bernoulli", "mnist:test"):
+            rows.setdefault(f"Identifier F1 on {data}", []).append(identifier_f1(own, data))
+        bars.bar_label(bars.barh(np.arange(len(found)) + offset, found.values(), 0.4), fmt="%.1f")
+        line.semilogx(list(by_count), list(by_count.values()), "o-", label=name)
+    store.table("recognition", ["", "Trained", "Untrained"], [[k, *v] for k, v in rows.items()])
+
+    bars.set_yticks(range(len(found)), list(found))
+    bars.set(xlabel="accuracy (%)", xlim=(0, 110), ylim=(len(found) - 0.5, -0.5))
+    alone = trials(store, count)[0].alone
+    line.axhline(alone, color="green", linestyle="--", label="classifier alone")
+    line.set(xlabel="references a class", ylabel="accuracy at k = 10 (%)")
+    line.legend()
+    store.figure("interpretnet-fig8-9-recognition", figure)
+
+
+def gates(store, model, count):
+    """Why upright digits lose: those under the gate get the weaker of the two judges."""
+    both = [(trial, trial.scores("trained", model, MOST)) for trial in trials(store, count)]
+    rows = [[gate] for gate in (0.9, 0.99, 0.999, GATE)]
+    for row in rows:
+        for trial, scores in both:
+            row += f"{percent(trial.unsure(row[0])):.1f}", f"{trial.gated(scores, 10, row[0]):.1f}"
+    header = ["Gate", "Rotated: verified", "right", "Upright: verified", "right"]
+    store.table("gates", header, rows)
+
+
+def identifier_curve(store, model):
+    """On validation digits: the longer the identifier learns noise, the worse it ranks digits."""
+    held_out = mechkit.open_images("mnist:train").select(range(59_500, 60_000))
+    queries, labels = digits(held_out, ROTATION, 500)
+
+    def compute(steps):
+        other = untrained(model)
+        other.network.estimator.load_state_dict(model.network.estimator.state_dict())
+        learner = attrs.evolve(model.learner, schedule="short", identifier_steps=steps or 1)
+        stages = learner.stages(other.network, other.task, mechkit.open_images("bernoulli"))
+        mechkit.run_stages(stages[1:] if steps else [], other.device)
+        right = percent(class_scores(other, queries, FEW).argmax(1) == labels)
+        return [steps, identifier_f1(other, "bernoulli"), with_interval(right, len(labels))]
+
+    rows = [store.result(f"identifier-{n}", lambda n=n: compute(n)) for n in (0, *IDENTIFIER_STEPS)]
+    store.table("identifier", ["Steps", "F1 on noise", "No classifier"], rows)
+
+
+def additions(store, model, count):
+    """What mechkit adds, one thing at a time, with few references."""
+    rotated, blank = trials(store, count)[0], untrained(model)
+    strokes = store.model("interpretnet-noise", "rotation", "noise", learner="cnn-pair")
+    control = rotated.gated(rotated.scores("untrained", blank, FEW))
+    rows = {
+        "As published": (rotated.gated(rotated.scores("trained", model, FEW)), control),
+        "Trained on `noise`": (rotated.gated(rotated.scores("strokes", strokes, FEW)), control),
+        "Through `classify`": (
+            rotated.through_classify("trained", model),
+            rotated.through_classify("untrained", blank),
+        ),
     }
-    by_count = {n: gated(f"references-{n}", per_class=n) for n in REFERENCE_COUNTS}
-    return variants, by_count | {200: variants["k = 10"]}, len(labels)
+    table = [[name, *(with_interval(v, count) for v in row)] for name, row in rows.items()]
+    store.table("additions", ["", "Trained", "Untrained"], table)
 
 
 def run(store, schedule):
-    figure, rows = Figure((11, 4), layout="constrained"), {}
-    bars, line = figure.subplots(1, 2)
-    for offset, data in ((-0.2, "bernoulli"), (0.2, "noise")):
-        variants, by_count, count = measure(store, schedule, data)
-        for name, value in (
-            variants | {f"k = 10, N = {n}": v for n, v in by_count.items()}
-        ).items():
-            rows.setdefault(name, []).append(with_interval(value, count))
-        for test in (data, "mnist:test"):
-            f1 = mechkit.evaluate(
-                paper_model(store, schedule, data), test, pairs=5000
-            ).identifier_f1
-            rows.setdefault(
-                f"Identifier F1 on {'its noise' if test == data else 'MNIST'}", []
-            ).append(f"{f1:.4f}")
-        bars.bar_label(
-            bars.barh(np.arange(len(variants)) + offset, list(variants.values()), 0.4), fmt="%.1f"
-        )
-        line.semilogx(list(by_count), list(by_count.values()), "o-", label=f"trained on {data}")
-    store.table(
-        "recognition", ["Variant", "`bernoulli`", "`noise`"], [[k, *v] for k, v in rows.items()]
-    )
-
-    bars.set_yticks(range(len(variants)), list(variants))
-    bars.set(xlabel="accuracy (%)", xlim=(0, 110), ylim=(len(variants) - 0.5, -0.5))
-    line.axhline(
-        variants["Classifier alone"], color="green", linestyle="--", label="classifier alone"
-    )
-    line.set(xlabel="references a class", ylabel="accuracy at k = 10 (%)")
-    line.legend()
-    store.figure("fig8-9-recognition", figure)
+    model = experiment_model(store, schedule, "noise", "rotation", "cnn-pair")
+    count = 10_000 if model.device.type == "cuda" else 1000
+    as_published(store, model, count)
+    gates(store, model, count)
+    identifier_curve(store, model)
+    additions(store, model, count)
