@@ -55,7 +55,7 @@ from .mechanisms.parameters import Parameter as Parameter
 from .mechanisms.parameters import Space as Space
 from .ranks import distributed as distributed
 from .recognition.classifier import Classifier as Classifier
-from .recognition.rejection import misfit as misfit
+from .recognition.decision import misfit as misfit
 from .recognition.robust import Robust as Robust
 from .results import Classification as Classification
 from .results import Estimate as Estimate
@@ -73,6 +73,8 @@ from .workflows.estimate import estimate as estimate
 from .workflows.evaluate import Evaluation as Evaluation
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.inputs import open_images as open_images
+from .workflows.recognizer import Recognizer as Recognizer
+from .workflows.recognizer import index as index
 from .workflows.scaffold import new_plugin as new_plugin
 from .workflows.train import Training as Training
 from .workflows.train import train as train

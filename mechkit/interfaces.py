@@ -93,6 +93,9 @@ class Evidence(NamedTuple):
     params: Tensor
     score: Tensor
 
+    def select(self, index: Tensor | slice | tuple[Tensor, ...]) -> "Evidence":
+        return Evidence(*(column[index] for column in self))
+
 
 class Gallery(Protocol):
     """References that a verifier has prepared."""

@@ -37,6 +37,8 @@ class Result:
         default=None, eq=attrs.cmp_using(np.array_equal), repr=False
     )
     """The same, from pixels (x, y, 1) to pixels, where the mechanism has a matrix."""
+    reason: str | None = None
+    """Why the status is not `ok`."""
     error: str | None = None
     """Why the item was unreadable."""
 
@@ -128,7 +130,7 @@ class Match:
 class Classification(Result):
     """What a query shows. `label` is the best guess, whatever the status."""
 
-    COLUMNS = ("query", "label", "score", "status", "decided_by", "reference", "params")
+    COLUMNS = ("query", "label", "score", "status", "decided_by", "reference", "params", "reason")
 
     query: str
     label: str | None = None

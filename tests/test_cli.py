@@ -53,7 +53,16 @@ def test_estimate_gives_the_numbers_that_python_does(cli):
 def test_classify_gives_the_numbers_that_python_does(cli):
     [row] = cli.rows("classify", "b.png", "--references", "glyphs", "--per-class", 5, "--seed", 3)
     assert row == mechkit.classify("b.png", "glyphs", per_class=5, seed=3)[0].to_dict()
-    assert list(row) == ["query", "label", "score", "status", "decided_by", "reference", "params"]
+    assert list(row) == [
+        "query",
+        "label",
+        "score",
+        "status",
+        "decided_by",
+        "reference",
+        "params",
+        "reason",
+    ]
     assert row["label"] == "2"
 
 

@@ -112,13 +112,30 @@ def estimate(targets: tuple[str, ...], as_json: bool, **rest: Any) -> None:
 
 
 @main.command()
+@click.argument("references")
+@click.option("--out", metavar="FILE", required=True, help="Where to write the index.")
+@options.recognition_model
+@options.embedding
+@options.per_class
+@options.ranges
+@options.seed
+@options.device
+@options.as_json
+def index(as_json: bool, **rest: Any) -> None:
+    """Prepare labelled REFERENCES once, as a file for `classify --references`."""
+    _join_ranks()
+    output.print_index(mechkit.index(**rest), rest["out"], as_json)
+
+
+@main.command()
 @click.argument("queries", nargs=-1, required=True)
 @options.references
 @options.per_class
 @options.classifier
-@options.model
+@options.recognition_model
+@options.embedding
 @click.option(
-    "--verifier", metavar="NAME", help="search or pairwise; by default, what suits the model."
+    "--verifier", metavar="NAME", help="search, correlation or pairwise; by default, what suits."
 )
 @click.option("--identifier", metavar="MODEL", help="Match with this model's identifier.")
 @click.option("--top-k", type=int, help="Verify only the classifier's best N classes.")

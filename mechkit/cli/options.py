@@ -90,3 +90,13 @@ per_class = click.option(
 classifier = click.option(
     "--classifier", metavar="MODULE:ATTRIBUTE", help="Your own model, from images to logits."
 )
+recognition_model = click.option(
+    "--model",
+    metavar="MODEL",
+    help="A file from `train`, a bundled model or pixels:MECHANISM. Else the index's, or wide.",
+)
+embedding = click.option(
+    "--embedding",
+    metavar="NAME",
+    help="Also compare by a pretrained model: a hub name or a folder.",
+)

@@ -9,7 +9,7 @@ import click
 from mechkit.errors import printable
 
 if TYPE_CHECKING:
-    from mechkit import Classification, Estimate, Evaluation, PluginInfo
+    from mechkit import Classification, Estimate, Evaluation, PluginInfo, Recognizer
     from mechkit.testing import Outcome
 
 
@@ -42,6 +42,14 @@ def classification_printer(as_json: bool) -> Callable[["Classification"], None]:
     return lambda r: _print_line(
         f"{r.query}: {r.label or '-'}", r, r.reference and f"reference={r.reference}"
     )
+
+
+def print_index(recognizer: "Recognizer", out: str, as_json: bool) -> None:
+    count, classes = len(recognizer), recognizer.classes
+    if as_json:
+        print_json({"index": out, "references": count, "classes": classes})
+    else:
+        click.echo(printable(f"Wrote {out}. References: {count:,}. Classes: {len(classes):,}."))
 
 
 def print_evaluations(evaluations: Sequence["Evaluation"]) -> None:

@@ -122,18 +122,22 @@ def write_tensors(path: PathLike, tensors: dict[str, Tensor], header: dict[str, 
         scratch.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    remedy = "Copy it again, or make a new one with `mechkit train`."
+def read_tensors(
+    path: PathLike, kind: str = "model", command: str = "train"
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    remedy = f"Copy it again, or make a new one with `mechkit {command}`."
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["mechkit"])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except KeyError:
         raise MechkitError(
-            f"{path} is not a mechkit model. Make one with `mechkit train`."
+            f"{path} is not a mechkit {kind}. Make one with `mechkit {command}`."
         ) from None
     except (safetensors.SafetensorError, OSError, ValueError) as error:
-        raise MechkitError(f"{path} is cut short or not a model file ({error}). {remedy}") from None
+        raise MechkitError(
+            f"{path} is cut short or not a mechkit {kind} ({error}). {remedy}"
+        ) from None
     if header.get("format_version", 0) > FORMAT_VERSION:
         raise MechkitError(f"{path} was written by a newer mechkit. Upgrade mechkit-vision.")
     if header.pop("sha256", None) != _checksum(tensors, header):
@@ -159,8 +163,12 @@ def configured(learner: str | Learner[Any], settings: dict[str, Any]) -> Learner
         raise MechkitError(f"Bad setting for {found.name!r}: {error.args[0]}") from None
 
 
-def _read_model(path: Path, device: Device) -> Model:
-    tensors, header = read_tensors(path)
+def model_from(
+    tensors: dict[str, Tensor], header: dict[str, Any], path: Path, device: Device
+) -> Model:
+    """The model that these weights and this description, from the file `path`, stand for."""
+    if "index_version" in header:
+        raise MechkitError(f"{path} is an index, not a model. Give it as the references.")
     for key, allowed in (("size", SIZES), ("channels", range(1, MAX_CHANNELS + 1))):
         if not isinstance(header.get(key), int) or header[key] not in allowed:
             raise MechkitError(
@@ -169,7 +177,8 @@ def _read_model(path: Path, device: Device) -> Model:
             )
     try:
         transformation = get_transformation(header["mechanism"])
-        learner = registry().find("learner", header["learner"])
+        name = header["learner"]
+        learner = Pixels() if name == Pixels.name else registry().find("learner", name)
     except MechkitError as error:
         raise MechkitError(f"{path} needs a plugin that is not loaded. {error}") from None
     learner = configured(learner, header["settings"])
@@ -201,4 +210,4 @@ def load_model(model: Model | PathLike = "wide", device: Device = "auto") -> Mod
             f"There is no model file {model}. Make one with `mechkit train`, or use one of: "
             f"{', '.join([*bundled, 'pixels:MECHANISM'])}."
         )
-    return _read_model(path, device)
+    return model_from(*read_tensors(path), path, device)

@@ -99,19 +99,23 @@ def warp(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros")
         )
 
 
-def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape) -> Tensor:
+def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros") -> Tensor:
     """`warp`, first reducing the images that it would shrink enough to alias."""
     warped = images.new_empty(len(images), images.shape[1], *shape)
     for factor, rows in reductions(1.25 * magnification(matrices)):
         small = resize(images[rows], scaled_shape(shape_of(images), factor))
         enlarge = stretch(shape_of(small), shape_of(images), matrices)
-        warped[rows] = warp(small, matrices[rows] @ enlarge, shape)
+        warped[rows] = warp(small, matrices[rows] @ enlarge, shape, padding)
     return warped
 
 
-def warp_reduced(images: Tensor, frame: Shape, matrices: Tensor, shape: Shape) -> Tensor:
+def warp_reduced(
+    images: Tensor, frame: Shape, matrices: Tensor, shape: Shape, padding: str = "zeros"
+) -> Tensor:
     """`warp_smoothly` for reduced copies of images, by matrices meant for their whole `frame`."""
-    return warp_smoothly(images, matrices @ stretch(shape_of(images), frame, matrices), shape)
+    return warp_smoothly(
+        images, matrices @ stretch(shape_of(images), frame, matrices), shape, padding
+    )
 
 
 class MatrixMechanism(Mechanism):

@@ -1,6 +1,8 @@
 """From what the engine or a lone classifier found to one answer for each query."""
 
+import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,27 +10,39 @@ from torch import Tensor
 from mechkit.data.batches import map_groups
 from mechkit.imaging import Shape
 from mechkit.mechanisms.compose import geometry_of
-from mechkit.recognition.engine import FINALISTS, Verdicts
-from mechkit.recognition.library import Library
-from mechkit.results import Classification, Match, Matrix, Status
+from mechkit.recognition.engine import FINALISTS, Engine, Verdicts
+from mechkit.results import Classification, Match, Matrix
 
 _SURE = 0.75
+_DOUBTS = (
+    "it fits the nearest class worse than that class's members do",
+    "a part of it, or of the nearest reference, has no counterpart",
+    "it is too little like any one class",
+)
 
 
-def _status(probability: float, known: float) -> Status:
-    return "no_match" if known < 0.5 else "ambiguous" if probability < _SURE else "ok"
+def _trust(confidence: float, doubts: Sequence[float], matches: Sequence[Match]) -> dict[str, Any]:
+    """The score, status and reason of an answer."""
+    known = math.prod(1 - doubt for doubt in doubts)
+    status, reason = "ok", None
+    if known < 0.5:
+        status, reason = "no_match", _DOUBTS[doubts.index(max(doubts))]
+    elif confidence < _SURE or confidence * known < 0.5:
+        status, reason = "ambiguous", f"it may also be {matches[1].label!r}"
+    return {"score": confidence * known, "status": status, "reason": reason}
 
 
 def verified_answers(
-    verdicts: Verdicts, library: Library, names: Sequence[str]
+    verdicts: Verdicts, engine: Engine, names: Sequence[str]
 ) -> list[Classification]:
     """Answers whose parameters and matrices are in the pixels of the original images."""
+    library, framer, classes = engine.library, engine.framer, engine.library.classes
     reference, params, similarity = verdicts.evidence
-    space, geometry = library.framer.mechanism.space, geometry_of(library.framer.mechanism)
+    space, geometry = framer.mechanism.space, geometry_of(framer.mechanism)
     queries = torch.stack([reading.matrix for reading in verdicts.readings])
-    whole = library.framer.unframed(
+    whole = framer.unframed(
         params.flatten(0, 1),
-        library.matrices[reference.flatten()],
+        engine.matrices[reference.flatten()],
         queries.repeat_interleave(reference.shape[1], 0),
     )
     whole = space.wrap(whole).view_as(params).cpu().double()
@@ -44,9 +58,9 @@ def verified_answers(
 
     def match(k: int, probability: float, n: int, values: list[float], score: float) -> Match:
         if score == 0:  # the class was never verified
-            return Match(library.classes[k], probability)
+            return Match(classes[k], probability)
         named = dict(zip(parameters, values, strict=True))
-        return Match(library.classes[k], probability, library.names[n], named, score)
+        return Match(classes[k], probability, library.names[n], named, score)
 
     sources = (library.frames[n] for n in reference[:, 0].tolist())
     frames = zip(sources, (reading.frame for reading in verdicts.readings), strict=True)
@@ -58,19 +72,19 @@ def verified_answers(
         Classification(
             query=name,
             label=matches[0].label,
-            score=matches[0].probability * known,
-            status=_status(matches[0].probability, known),
             decided_by="classifier" if settled else "verifier",
             reference=matches[0].reference,
             params=matches[0].params,
             matrix=matrix if matches[0].params else None,
             matches=matches,
+            **_trust(confidence, doubts, matches),
         )
-        for name, matches, matrix, known, settled in zip(
+        for name, matches, matrix, confidence, doubts, settled in zip(
             names,
             finalists,
             map_groups(frames, matrices),
-            verdicts.known.tolist(),
+            verdicts.confidence.tolist(),
+            verdicts.doubts.tolist(),
             verdicts.by_classifier.tolist(),
             strict=True,
         )
@@ -84,16 +98,14 @@ def pooled_answers(
     count = log_probabilities.shape[1]
     labels = classes or [str(index) for index in range(count)]
     top = log_probabilities.exp().clamp(max=1).topk(min(FINALISTS, count))
-    return [
-        Classification(
-            query=name,
-            label=labels[indices[0]],
-            score=values[0],
-            status=_status(values[0] / sum(values[:2]), 1.0),
-            decided_by="classifier",
-            matches=tuple(Match(labels[k], p) for k, p in zip(indices, values, strict=True)),
+
+    def answer(name: str, values: list[float], indices: list[int]) -> Classification:
+        matches = tuple(Match(labels[k], p) for k, p in zip(indices, values, strict=True))
+        trust: dict[str, Any] = _trust(values[0] / sum(values[:2]), [], matches) | {
+            "score": values[0]
+        }
+        return Classification(
+            query=name, label=matches[0].label, decided_by="classifier", matches=matches, **trust
         )
-        for name, values, indices in zip(
-            names, top.values.tolist(), top.indices.tolist(), strict=True
-        )
-    ]
+
+    return list(map(answer, names, top.values.tolist(), top.indices.tolist()))

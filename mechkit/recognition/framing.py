@@ -1,8 +1,8 @@
-"""Bring references and queries of any size and look onto one small canvas."""
+"""Bring references and queries of any size and look onto square canvases."""
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import attrs
@@ -11,15 +11,21 @@ from torch import Tensor
 
 from mechkit.data.batches import map_groups
 from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of, with_channels
+from mechkit.interfaces import Background
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import affine_matrix, invert, magnification, warp_reduced
-from mechkit.recognition.sheet import WORKING_SIDE, Sheet
-from mechkit.search.probes import alters_tone, scales_tone
+from mechkit.search.probes import alters_tone
 from mechkit.search.refine import match_matrices
 
+WORKING_SIDE = 384
+LARGEST_SIDE = 1536
+MARGIN = 1.25
+"""How much wider a close-up's field is than its canvas's."""
+
+_WHOLE_SIDE = 112
 _RADII_A_SIDE = 4.1
-# What is left to search once moments have placed the ink: they are not exact.
+# What is left to search once moments have placed a foreground: they are not exact.
 _SHIFT_LEFT = 0.6
 _ZOOM_LEFT = 1.05
 
@@ -33,33 +39,42 @@ class Reading(NamedTuple):
     frame: Shape
     """The image's own shape."""
     content: Tensor
-    """The whole frame, perhaps reduced: the ink alone, if there is paper."""
+    """The whole frame, perhaps reduced: the foreground alone, if a background was removed."""
+    close_up: Tensor
+    """The canvas with a margin, at the resolution that the re-ranker needs."""
+    whole: Tensor | None = None
+    """The image untouched, for a pretrained embedding."""
     handicap: float = 0
     """What is added to its misfit, for having erased what may have been content."""
 
 
+def zooming(factor: Tensor) -> Tensor:
+    return affine_matrix(xx=factor, yy=factor)
+
+
+def whole_view(images: Tensor) -> Tensor:
+    """All of each image, in colour, on a square that its border runs on to fill."""
+    zoom = zooming(images.new_full((len(images),), _WHOLE_SIDE / max(shape_of(images))))
+    square = warp_reduced(images, shape_of(images), zoom, (_WHOLE_SIDE, _WHOLE_SIDE), "border")
+    return with_channels(square, 3)
+
+
 @attrs.frozen(eq=False)
 class Framer:
-    """Where the images are ink on paper, their ink is found and placed by its moments.
+    """With a `background`, each foreground is placed by its moments.
 
-    That settles any shift and zoom that the mechanism has, and leaves the rest to the search.
+    That settles any shift and zoom that the mechanism has, and leaves the rest to the verifier.
     """
 
     mechanism: Mechanism
     size: int
     channels: int
-    sheet: Sheet | None
-    """The references' paper, if they are ink on paper."""
-
-    @classmethod
-    def suited_to(cls, references: Sequence[Tensor], mechanism: Mechanism, size: int) -> "Framer":
-        """Judged from some references, each (1, C, H, W)."""
-        channels = max(image.shape[1] for image in references)
-        references = [with_channels(image, channels) for image in references]
-        # Taking the paper away would hide any change of tone but a plain gain.
-        return cls(
-            mechanism, size, channels, Sheet.of(references) if scales_tone(mechanism) else None
-        )
+    background: Background | None
+    in_clutter: bool = False
+    """Whether the verifier seeks the references anywhere in a query, and so needs all of it."""
+    close_side: int = 0
+    """The resolution of a close-up's central part, if any is needed."""
+    keeps_whole: bool = False
 
     @functools.cached_property
     def _shifts(self) -> list[str]:
@@ -73,54 +88,69 @@ class Framer:
 
     def remaining(self) -> Mechanism:
         """The mechanism, with the ranges that are left to search between two canvases."""
-        if self.sheet is None:
+        if self.background is None:
             return self.mechanism
         ranges = dict.fromkeys(self._shifts, (-_SHIFT_LEFT, _SHIFT_LEFT))
         if self._zoom:
             ranges[self._zoom] = 1 / _ZOOM_LEFT, _ZOOM_LEFT
         return self.mechanism.with_ranges(ranges)
 
-    def read(self, images: Tensor) -> list[list[Reading]]:
-        """Each image's readings: the likeliest first, then any others that clutter allows."""
-        frame, images = shape_of(images), with_channels(images, self.channels)
-        if self.sheet is None:
-            return [[reading] for reading in self._frame(reduced(images, WORKING_SIDE), frame)]
-        ways = self.sheet.inks(images)
-        flat = list(itertools.chain(*ways))
+    def read(
+        self, images: Tensor, frame: Shape | None = None, alternatives: bool = True
+    ) -> list[list[Reading]]:
+        """Each image's readings, the likeliest first. `frame` is their shape unreduced."""
+        frame, pixels = frame or shape_of(images), with_channels(images, self.channels)
+        if self.background is None:
+            readings = [[reading] for reading in self._frame(reduced(pixels, WORKING_SIDE), frame)]
+        else:
+            ways = self.background.remove(pixels, alternatives)
+            flat = [way.pixels for way in itertools.chain(*ways)]
 
-        def frame_alike(_: object, rows: list[int]) -> list[Reading]:
-            return self._frame(torch.stack([flat[row].ink for row in rows]), frame)
+            def frame_alike(_: object, rows: list[int]) -> list[Reading]:
+                return self._frame(torch.stack([flat[row] for row in rows]), frame)
 
-        framed = iter(map_groups((way.ink.shape for way in flat), frame_alike))
-        return [[next(framed)._replace(handicap=way.doubt) for way in own] for own in ways]
+            framed = iter(map_groups((way.shape for way in flat), frame_alike))
+            readings = [[next(framed)._replace(handicap=way.doubt) for way in own] for own in ways]
+        if not self.keeps_whole:
+            return readings
+        return [
+            [reading._replace(whole=whole) for reading in own]
+            for own, whole in zip(readings, whole_view(images), strict=True)
+        ]
 
     def _frame(self, content: Tensor, frame: Shape) -> list[Reading]:
-        zoom = content.new_full((len(content),), self.size / min(frame))
+        matrices = self._placement(content, frame)
+        padding = "border" if self.in_clutter else "zeros"
+
+        def draw(side: int, zoom: float) -> Tensor:
+            onto = zooming(matrices.new_full((), zoom)) @ matrices
+            return self._full_contrast(warp_reduced(content, frame, onto, (side, side), padding))
+
+        close_ups = canvases = draw(self.size, 1)
+        if self.close_side:
+            close_ups = draw(round(MARGIN * self.close_side), self.close_side / self.size)
+        rows = zip(canvases, matrices, reduced(content, WORKING_SIDE), close_ups, strict=True)
+        return [Reading(canvas, matrix, frame, *rest) for canvas, matrix, *rest in rows]
+
+    def _placement(self, content: Tensor, frame: Shape) -> Tensor:
+        span = max(frame) if self.in_clutter and self._zoom else min(frame)
+        zoom = content.new_full((len(content),), self.size / span)
         centre = content.new_zeros(len(content), 2)
-        if self.sheet:
+        if self.background:
             mass = content.amax(1).flatten(1)
             mass = (mass / mass.amax(1, keepdim=True).clamp(min=TINY) - 0.1).clamp(0, 0.4)
             mass = mass / mass.sum(1, keepdim=True).clamp(min=TINY)
             points = pixel_centres(shape_of(content), frame, content.device)[:2]
             if self._shifts:
                 centre = mass @ points.T
-            if not self._zoom:  # the central square will do, unless it would cut ink off
+            if not self._zoom:  # the central square will do, unless it would cut something off
                 is_beyond = points.abs().amax(0) > min(frame) / 2
                 zoom = zoom.where(mass[:, is_beyond].sum(1) < 0.02, self.size / max(frame))
             else:
                 variance = (mass * (points - centre[..., None]).square().sum(1)).sum(1)
                 zoom = self.size / _RADII_A_SIDE / variance.clamp(min=1).sqrt()
         dx, dy = (-zoom[:, None] * centre).unbind(1)
-        matrices = affine_matrix(xx=zoom, yy=zoom, dx=dx, dy=dy)
-        canvases = self._full_contrast(
-            warp_reduced(content, frame, matrices, (self.size, self.size))
-        )
-        return [
-            Reading(canvas, matrix, frame, pixels)
-            for canvas, matrix, pixels in zip(
-                canvases, matrices, reduced(content, WORKING_SIDE), strict=True
-            )
-        ]
+        return affine_matrix(xx=zoom, yy=zoom, dx=dx, dy=dy)
 
     def _full_contrast(self, images: Tensor) -> Tensor:
         """Any lighting level looks the same, unless the mechanism is there to measure it."""
@@ -129,11 +159,8 @@ class Framer:
         return images / images.amax((1, 2, 3), keepdim=True).clamp(min=1e-4)
 
     def like_references(self, content: Tensor) -> Tensor:
-        """Content put back on the references' paper, as a classifier of them would expect."""
-        if self.sheet is None:
-            return content
-        paper = self.sheet.colour
-        return paper + self._full_contrast(content) * (1 - paper if paper.mean() < 0.5 else -paper)
+        """Content put back on the references' background, as a classifier of them would expect."""
+        return self.background.restore(self._full_contrast(content)) if self.background else content
 
     def unframed(self, params: Tensor, reference: Tensor, query: Tensor) -> Tensor:
         """Params (M, P) between canvases as params between the originals, given their matrices."""
@@ -142,8 +169,14 @@ class Framer:
         whole = space.rescale(params, length, magnification(reference) * length)
         if geometry is None or not self._shifts:
             return whole
-        is_shift = torch.tensor([n in self._shifts for n in space.names], device=params.device)
-        loose = space.with_ranges({p.name: (p.low, p.low + 1) for p in space})  # none is fixed
         wanted = invert(query) @ geometry.matrix(params) @ reference
-        unit = match_matrices(geometry, loose, loose.to_unit(whole), wanted, is_shift)
-        return loose.from_unit(unit).where(is_shift, whole)
+        return self.matching(whole, wanted, self._shifts)
+
+    def matching(self, params: Tensor, matrices: Tensor, names: Collection[str]) -> Tensor:
+        """Params (M, P) with the named ones moved by one linear step towards these matrices."""
+        space, geometry = self.mechanism.space, geometry_of(self.mechanism)
+        assert geometry
+        free = torch.tensor([name in names for name in space.names], device=params.device)
+        loose = space.with_ranges({p.name: (p.low, p.low + 1) for p in space})  # none is fixed
+        unit = match_matrices(geometry, loose, loose.to_unit(params), matrices, free)
+        return loose.from_unit(unit).where(free, params)

@@ -7,18 +7,31 @@ import torch
 from torch import Tensor
 
 from mechkit.imaging import TINY, mean_side, reduced, shape_of
-from mechkit.search.clutter import Cleaned, cleanings
+from mechkit.interfaces import Foreground
+from mechkit.search.clutter import cleanings
 from mechkit.search.paper import Paper
 
 WORKING_SIDE = 256
 _ENOUGH_INK = 250  # pixels, for a symbol's shape to show
 _LARGEST_SIDE = 1536
+_MOST_OUTLINE = 40  # sides of the image
 
 
 def _tones(image: Tensor) -> Tensor:
     """Grey (H, W), stretched from 0 to 1."""
     grey = image[0].mean(0)
     return (grey - grey.min()) / (grey.max() - grey.min()).clamp(min=TINY)
+
+
+def _inked(strokes: Tensor, least: float) -> Tensor:
+    return strokes.amax(1) > least * strokes.amax((1, 2, 3))[:, None, None]
+
+
+def _is_page(image: Tensor) -> bool:
+    """Whether it holds too many marks to be one symbol."""
+    tones = _tones(reduced(image, WORKING_SIDE))
+    edges = (tones.diff(dim=0).abs() > 0.2).sum() + (tones.diff(dim=1).abs() > 0.2).sum()
+    return min(tones.shape) > 128 and bool(edges > _MOST_OUTLINE * mean_side(shape_of(tones)))
 
 
 @attrs.frozen(eq=False)
@@ -31,6 +44,9 @@ class Sheet:
     @classmethod
     def of(cls, references: Sequence[Tensor]) -> "Sheet | None":
         """The usual paper of references, each (1, C, H, W), or None if they are scenes."""
+        if sum(map(_is_page, references)) > len(references) / 2:
+            return None
+        references = [reduced(image, 64) for image in references]
         papers, tones = list(map(Paper.fit, references)), list(map(_tones, references))
         is_two_tone = torch.stack([((t - 0.5).abs() > 0.3).float().mean() > 0.75 for t in tones])
         if (torch.cat([paper.is_plain for paper in papers]) | is_two_tone).float().mean() < 0.7:
@@ -45,15 +61,29 @@ class Sheet:
             colour.clamp(0, 1), float(torch.cat([paper.polarity for paper in sure]).median())
         )
 
-    def inks(self, images: Tensor, side: float = WORKING_SIDE) -> list[list[Cleaned]]:
+    def restore(self, foregrounds: Tensor) -> Tensor:
+        paper = self.colour
+        return paper + foregrounds * torch.where(paper.mean() < 0.5, 1 - paper, -paper)
+
+    def is_plain(self, images: Tensor) -> Tensor:
+        """A spotless ground is paper. So is a grainy one that surrounds and outweighs its ink."""
+        small = reduced(images, 64)
+        paper = Paper.fit(small)
+        is_spotless = (paper.roughness < 0.003) & (paper.bare_border > 0.7)
+        inked = _inked(paper.ink(small).abs(), 0.1).float().mean((1, 2))
+        return is_spotless | ((paper.bare_border > 0.95) & (inked < 0.25))
+
+    def remove(
+        self, images: Tensor, alternatives: bool, side: float = WORKING_SIDE
+    ) -> list[list[Foreground]]:
         """For each image, the ways to read its ink, the likeliest first."""
         pixels = reduced(images, side)
         paper = Paper.fit(pixels)
         strokes = paper.strokes(pixels)
-        ways = cleanings(strokes)
+        ways = cleanings(strokes, alternatives)
 
         # Where ink or a rotation's fill covers the border, the fit takes that for the paper.
-        inked = strokes.amax(1) > 0.3 * strokes.amax((1, 2, 3))[:, None, None]
+        inked = _inked(strokes, 0.3)
         is_crowded = ~paper.has_margin | (inked.float().mean((1, 2)) > 0.35)
         darkest, lightest = pixels.mean(1).flatten(1).aminmax(dim=1)
         tone = (paper.surface((1, 1)).mean((1, 2, 3)) - darkest) / (lightest - darkest + TINY)
@@ -63,10 +93,11 @@ class Sheet:
         )
         for row in is_doubtful.nonzero()[:, 0].tolist():
             image = pixels[row, None]
-            ways[row] = cleanings(Paper.flat(image, self.polarity).strokes(image))[0] + ways[row]
+            [flat] = cleanings(Paper.flat(image, self.polarity).strokes(image), alternatives)
+            ways[row] = flat + ways[row] if alternatives else flat
 
         # A small symbol on a large page needs a closer look.
         if side < min(_LARGEST_SIDE, mean_side(shape_of(images))):
             for row in (inked.sum((1, 2)) < _ENOUGH_INK).nonzero()[:, 0].tolist():
-                [ways[row]] = self.inks(images[row, None], 2.5 * side)
+                [ways[row]] = self.remove(images[row, None], alternatives, 2.5 * side)
         return ways

@@ -4,17 +4,19 @@ import base64
 import functools
 import io
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mechkit.data.sets import ImageSet
 from mechkit.data.writing import to_pillow
-from mechkit.imaging import reduced
-from mechkit.mechanisms.matrix import affine_matrix, warp_reduced
-from mechkit.recognition.engine import Engine
-from mechkit.recognition.framing import Reading
+from mechkit.imaging import reduced, shape_of
+from mechkit.mechanisms.matrix import warp_reduced
+from mechkit.recognition.answers import verified_answers
+from mechkit.recognition.attempts import Attempts
+from mechkit.recognition.framing import Reading, zooming
+from mechkit.recognition.library import Library
 from mechkit.reports.templates import fill
 from mechkit.results import Classification
 from mechkit.runtime import PathLike, replacing
@@ -32,7 +34,7 @@ def _data_url(image: Tensor) -> str:
 def _enlarged(reading: Reading, zoom: int) -> Tensor:
     """The reading's canvas (1, C, H, W), drawn from the original at a finer pitch."""
     side = zoom * reading.canvas.shape[-1]
-    matrix = affine_matrix(reading.matrix.new_full((1,), zoom), yy=zoom) @ reading.matrix
+    matrix = zooming(reading.matrix.new_full((1,), zoom)) @ reading.matrix
     return warp_reduced(reading.content[None], reading.frame, matrix, (side, side))
 
 
@@ -42,15 +44,23 @@ def _difference(query: Tensor, rebuilt: Tensor) -> Tensor:
     return 1 - 0.8 * torch.stack([second, (first + second) / 2, first])
 
 
-def _comparison(engine: Engine, query: Tensor) -> dict[str, Tensor]:
-    """What the verifier compared, for a query (1, C, H, W)."""
-    framer = engine.library.framer
-    verdicts = engine(framer.read(query))
+def _comparison(attempts: Attempts, query: Tensor, result: Classification) -> dict[str, Tensor]:
+    """What the verifier compared, in the attempt that gave this result for a query (1, C, H, W)."""
+    for name in attempts.names:
+        engine = attempts.engine(name, min(shape_of(query)))
+        verdicts = engine(engine.framer.read(query))
+        [again] = verified_answers(verdicts, engine, [result.query])
+        if (
+            again.reference == result.reference
+            and abs((again.score or 0) - (result.score or 0)) < 0.05
+        ):
+            break
+    framer = engine.framer
     reference, params, _ = (column[0, 0] for column in verdicts.evidence)
-    original = engine.library.original(engine.library.names[int(reference)])[None].to(query.device)
+    [original] = attempts.library.readings(framer, [int(reference)], query.device)
     zoom = max(1, _SIDE // framer.size)
     seen = _enlarged(verdicts.readings[0], zoom)
-    source = _enlarged(framer.read(original)[0][0], zoom)
+    source = _enlarged(original, zoom)
     rebuilt = engine.tools.renderer(source, framer.mechanism.space.rescale(params[None], zoom))
     return {
         "Query, as read": framer.like_references(seen)[0],
@@ -62,29 +72,32 @@ def _comparison(engine: Engine, query: Tensor) -> dict[str, Tensor]:
 def write_report(
     results: Sequence[Classification],
     queries: ImageSet,
-    recogniser: Callable[[Tensor], object],
-    device: torch.device,
+    attempts: Attempts | None,
     path: PathLike,
 ) -> None:
-    """`recogniser` gives the engine that answered a query."""
+    """`attempts` gave the results, unless a classifier did so alone."""
 
     @functools.cache
-    def thumbnail(engine: Engine, reference: str) -> str:
-        return _data_url(engine.library.original(reference))
+    def thumbnail(library: Library, reference: str, label: str) -> str:
+        rows = zip(library.names, library.labels, strict=True)
+        return _data_url(library.read(list(rows).index((reference, label))))
 
     def card(index: int) -> tuple[Classification, dict[str, str], dict[str, str]]:
         result = results[index]
         if result.status == "unreadable":
             return result, {}, {}
-        query = queries.read(index)[None].to(device)
-        pictures, engine = {"Query": _data_url(query[0])}, recogniser(query)
-        if result.reference is None or not isinstance(engine, Engine):
+        query = queries.read(index)[None]
+        pictures = {"Query": _data_url(query[0])}
+        if result.reference is None or attempts is None:
             return result, pictures, {}
         thumbnails = {
-            m.reference: thumbnail(engine, m.reference) for m in result.matches if m.reference
+            m.reference: thumbnail(attempts.library, m.reference, m.label)
+            for m in result.matches
+            if m.reference
         }
         pictures["Best reference"] = thumbnails[result.reference]
-        pictures |= {name: _data_url(image) for name, image in _comparison(engine, query).items()}
+        compared = _comparison(attempts, query.to(attempts.setup.device), result)
+        pictures |= {name: _data_url(image) for name, image in compared.items()}
         return result, pictures, thumbnails
 
     order = sorted(range(len(results)), key=lambda index: results[index].score or 0)

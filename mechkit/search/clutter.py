@@ -1,7 +1,5 @@
 """Remove what a scan adds to a symbol: specks, smudges and ruled lines."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch.nn import functional
 
 from mechkit.data.pixels import Array
 from mechkit.imaging import shape_of
+from mechkit.interfaces import Foreground
 
 _SMALLEST_SIDE = 40  # below this, a speck cannot be told from a part of the symbol
 _FAINT = 0.22
@@ -18,29 +17,29 @@ _CORNERS = [0, 0, -1, -1], [0, -1, 0, -1]
 _NEIGHBOURS = np.ones((3, 3), bool)
 
 
-class Cleaned(NamedTuple):
-    """Ink (C, H, W) with something erased that may, with this `doubt`, have been the symbol's."""
-
-    ink: Tensor
-    doubt: float
-
-
-def cleanings(inks: Tensor) -> list[list[Cleaned]]:
+def cleanings(inks: Tensor, alternatives: bool = True) -> list[list[Foreground]]:
     """For each ink that is light on zero, ways to clean it: the gentlest, then any that differ."""
     is_large = min(shape_of(inks)) >= _SMALLEST_SIDE
     is_bright = inks[..., *_CORNERS].amax(1) > 0.5 * inks.amax((1, 2, 3))[:, None]
     return [
-        _cleanings(ink, is_large, is_filled) if is_large or is_filled else [Cleaned(ink, 0)]
+        _cleanings(ink, is_large, is_filled, alternatives)
+        if is_large or is_filled
+        else [Foreground(ink, 0)]
         for ink, is_filled in zip(inks, (is_bright.sum(1) >= 3).tolist(), strict=True)
     ]
 
 
-def _cleanings(ink: Tensor, is_large: bool, has_filled_corners: bool) -> list[Cleaned]:
+def _cleanings(
+    ink: Tensor, is_large: bool, has_filled_corners: bool, alternatives: bool
+) -> list[Foreground]:
     image = ink.cpu().numpy()
     found = [(image, 0.0)]
     if is_large:
         gently, firmly = _content_masks(image.max(0))
         found = [(image * gently, 0.0)]
+    if not alternatives:
+        return [Foreground(torch.from_numpy(found[0][0]).to(ink), 0)]
+    if is_large:
         if (gently != firmly).any():
             found.append((image * firmly, _DOUBT))
         unruled = image.copy()
@@ -52,9 +51,9 @@ def _cleanings(ink: Tensor, is_large: bool, has_filled_corners: bool) -> list[Cl
             lines.append(crosses_page)
         if lines:
             found.append((unruled * _content_masks(unruled.max(0))[1], 0 if all(lines) else _DOUBT))
-    if has_filled_corners and (unfilled := _without_corners(image)) is not None:
+    if (has_filled_corners or is_large) and (unfilled := _without_corners(image)) is not None:
         found.append((unfilled, 0.0))
-    return [Cleaned(torch.from_numpy(array).to(ink), doubt) for array, doubt in found]
+    return [Foreground(torch.from_numpy(array).to(ink), doubt) for array, doubt in found]
 
 
 def without_clutter(ink: Tensor) -> Tensor:
@@ -62,7 +61,7 @@ def without_clutter(ink: Tensor) -> Tensor:
     if min(shape_of(ink)) < _SMALLEST_SIDE:
         return ink
     strength = ink.abs()
-    sure = ([way.ink for way in ways if not way.doubt][-1] for ways in cleanings(strength))
+    sure = ([way.pixels for way in ways if not way.doubt][-1] for ways in cleanings(strength))
     kept = torch.stack(list(sure))
     removed = strength - kept > _FAINT * strength.amax((1, 2, 3), keepdim=True)
     return (kept * ink.sign()).where(functional.max_pool2d(removed.float(), 3, 1, 1) > 0, ink)
@@ -73,7 +72,10 @@ def _without_corners(image: Array) -> Array | None:
     from scipy import ndimage  # slow to import
 
     labels, _ = ndimage.label(image.max(0) > _FAINT * image.max(), _NEIGHBOURS)
-    fill = np.isin(labels, labels[_CORNERS]) & (labels > 0)
+    fill = np.isin(labels, np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]]))
+    middle = labels[tuple(slice(length // 3, -length // 3) for length in labels.shape)]
+    if not (fill := fill & (labels > 0) & ~np.isin(labels, middle)).any():
+        return None
     kept: Array = image * ~ndimage.maximum_filter(fill, 3)
     return kept if kept.max() > _FAINT * image.max() else None
 

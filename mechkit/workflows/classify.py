@@ -1,35 +1,26 @@
 """Recognise transformed images."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-import numpy as np
 import torch
 from torch import Tensor
 
-from mechkit.data.sets import ImageSet
 from mechkit.errors import MechkitError
-from mechkit.host import registry
-from mechkit.interfaces import Verifier
+from mechkit.interfaces import Embedding, Verifier
 from mechkit.learning.model import Model, load_model
-from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import Ranges
 from mechkit.ranks import ranks
 from mechkit.recognition.classifier import as_classifier
-from mechkit.recognition.engine import Engine, Policy
-from mechkit.recognition.library import Library
+from mechkit.recognition.engine import Policy
 from mechkit.recognition.robust import Robust
-from mechkit.recognition.stream import answers
+from mechkit.recognition.stream import answers, robust_answers
 from mechkit.reports.page import write_report
 from mechkit.results import Classification
 from mechkit.runtime import Device, PathLike, check_outputs, plain_torch
 from mechkit.workflows.inputs import Images, open_images
+from mechkit.workflows.recognizer import DEFAULT_MODEL, Recognizer, opened_with_files
 from mechkit.workflows.rows import collect, for_each_size
-
-log = logging.getLogger("mechkit")
 
 
 @plain_torch()
@@ -37,8 +28,9 @@ log = logging.getLogger("mechkit")
 def classify(
     queries: Images,
     references: Images | None = None,
-    model: Model | PathLike = "wide",
+    model: Model | PathLike | None = None,
     *,
+    embedding: str | Embedding | None = None,
     per_class: int = 200,
     classifier: str | Callable[[Tensor], Any] | None = None,
     verifier: str | Verifier | None = None,
@@ -54,62 +46,49 @@ def classify(
     progress: bool = False,
     on_result: Callable[[Classification], object] | None = None,
 ) -> list[Classification]:
-    """Label each query, from labelled references, an upright-only classifier, or both.
+    """Label each query, from labelled references or their index, a classifier, or both.
 
-    `seed` draws `per_class` references of each class. `identifier` is a model whose identifier
-    replaces that of `model`. `top_k`, `threshold` and `recheck` say how far the classifier is
-    believed: see `Policy`. `report` is an HTML page of the evidence, least certain first.
+    Most options are those of `Recognizer`. `report` is an HTML page of the evidence.
     """
-    model, queries = load_model(model, device), open_images(queries, "queries")
-    policy = Policy(top_k, threshold, recheck, explain=report is not None)
-    proposer = None if classifier is None else as_classifier(classifier, model.device)
-    if proposer is None and (top_k is not None or threshold is not None):
-        raise MechkitError("--top-k and --threshold act on a classifier. Add --classifier.")
-    if references is None and proposer is None:
-        raise MechkitError("There is nothing to classify with. Add --references or --classifier.")
-    labelled = None if references is None else open_images(references, "references")
-    judge = None if identifier is None else load_model(identifier, model.device)
-    inputs = [file for part in (queries, labelled, model, judge) if part for file in part.files]
-    check_outputs([csv, report], inputs)
-    chosen = None if labelled is None else _draw(labelled, per_class, seed)
-    if isinstance(verifier, str):
-        verifier = registry().find("verifier", verifier)
-
-    def prepare(mechanism: Mechanism) -> Engine | Robust:
-        if chosen is None:
-            assert proposer is not None
-            return Robust(proposer, mechanism)
-        library = Library.read(chosen, mechanism, model.task.size, model.device)
-        tools = model.tools(library.framer.remaining())
-        if judge:
-            tools = attrs.evolve(tools, identifier=judge.tools().identifier)
-        default = "search" if tools.embedding and not judge else "pairwise"
-        return Engine(
-            library, tools, verifier or registry().find("verifier", default), proposer, policy
+    queries = open_images(queries, "queries")
+    model, identifier = (None if m is None else load_model(m, device) for m in (model, identifier))
+    references, files = (None, []) if references is None else opened_with_files(references)
+    files += [file for part in (queries, model, identifier) if part for file in part.files]
+    check_outputs([csv, report], files)
+    share, attempts = ranks().share(len(queries)), None
+    if references is not None:
+        recognizer = Recognizer(
+            references,
+            model,
+            embedding=embedding,
+            per_class=per_class,
+            classifier=classifier,
+            verifier=verifier,
+            identifier=identifier,
+            top_k=top_k,
+            threshold=threshold,
+            recheck=recheck,
+            explain=report is not None,
+            ranges=ranges,
+            seed=seed,
+            device=device,
         )
+        model, attempts = recognizer.model, recognizer.attempts
+        rows = answers(queries, attempts, share)
+    else:
+        Policy(top_k, threshold).check(classifier is not None)
+        if classifier is None:
+            raise MechkitError(
+                "There is nothing to classify with. Add --references or --classifier."
+            )
+        if embedding is not None:
+            raise MechkitError("--embedding compares queries with references. Add --references.")
+        model = model or load_model(DEFAULT_MODEL, device)
+        alone = as_classifier(classifier, model.device)
+        robust = for_each_size(model.mechanism, ranges, lambda ranged: Robust(alone, ranged))
+        rows = robust_answers(queries, robust, model.device, share)
 
-    prepared = for_each_size(model.mechanism, ranges, prepare)
-
-    rows = answers(queries, prepared, model.device)
     results = collect(rows, len(queries), model.mechanism.space.names, csv, progress, on_result)
     if report is not None and ranks().leads:
-        write_report(results, queries, prepared, model.device, report)
+        write_report(results, queries, attempts, report)
     return results
-
-
-def _draw(images: ImageSet, per_class: int, seed: int) -> ImageSet:
-    """At most `per_class` random images of each class."""
-    if per_class < 1:
-        raise MechkitError(f"Cannot use {per_class} references a class. Give 1 or more.")
-    members: dict[str | None, list[int]] = defaultdict(list)
-    for index in np.random.default_rng(seed).permutation(len(images)).tolist():
-        members[images.labels[index]].append(index)
-    unlabelled = members.pop(None, [])
-    if not members:
-        raise MechkitError(
-            f"The references in {images.name} have no labels. Use a folder with a file or a "
-            "subfolder for each class, an .npz with `labels`, or ArrayImages(images, labels)."
-        )
-    for index in unlabelled:
-        log.warning("%s is in no class's subfolder, so it is left out.", images.names[index])
-    return images.select(sorted(index for own in members.values() for index in own[:per_class]))

@@ -22,11 +22,9 @@ from mechkit_plugins.search.arbiter import Arbiter
 from mechkit_plugins.search.spans import Neighbours, Spans
 from mechkit_plugins.search.survey import MOST_VIEWS, Sighting, Survey
 
-MOST_POSES = 2048
 _RANK = 48
 _CONTENDERS = 3
 _ARBITER_WEIGHT = 0.4
-_FEW = 64
 _VALUES_AT_ONCE = 2**24
 
 
@@ -109,21 +107,15 @@ class SearchGallery:
     def _refine(self, queries: Tensor, evidence: Evidence) -> None:
         """Fit the pose of each leading class to its reference, and score it there."""
         mechanism = self.tools.mechanism
-        # So many poses are covered only thinly, so a few references are each searched afresh.
-        afresh = len(self.poses) == MOST_POSES and len(self.kept) <= _FEW
         # A thin span fits badly between grid poses, so more of the runners-up get a chance.
         rank = self._spans.rank
-        chosen = (
-            (evidence.score > 0).nonzero().unbind(1)
-            if afresh
-            else _contenders(evidence.score, _CONTENDERS + 8 // rank, 1.0, 0.05 + 0.4 / rank)
-        )
+        chosen = _contenders(evidence.score, _CONTENDERS + 8 // rank, 1.0, 0.05 + 0.4 / rank)
         if not len(queries := queries[chosen[0]]):
             return
         sources = self.references.images[evidence.reference[chosen]]
-        starts = None if afresh else evidence.params[chosen][:, None]
+        starts = evidence.params[chosen][:, None]
         params = SearchEstimator(mechanism, retry=False)(sources, queries, starts).params[:, 0]
-        if mechanism.invertible and not afresh:
+        if mechanism.invertible:
             views = self._view(queries, params)
             in_span = self._spans.project(views)[:, 0].square().sum(2).gather(1, chosen[1][:, None])
             # A copy of a reference fits that one better than any blend.
@@ -131,9 +123,6 @@ class SearchGallery:
             score = in_span[:, 0].maximum(as_copy.square())
         else:
             rebuilt = self.tools.renderer(sources, params)
-            if afresh:  # a grey copy of a photograph is compared in grey
-                is_grey = (queries == queries[:, :1]).flatten(1).all(1).view(-1, 1, 1, 1)
-                rebuilt = rebuilt.mean(1, keepdim=True).where(is_grey, rebuilt)
             covered = mechanism.coverage(sources, params, shape_of(queries))
             score = _overlap_likeness(self.embed, rebuilt, queries, covered)
         evidence.params[chosen] = params

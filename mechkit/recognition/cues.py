@@ -1,0 +1,105 @@
+"""Ways to describe a canonical view as a unit vector. The references decide which to believe."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit.cells import cell_features, centre_window, edge_histograms
+from mechkit.imaging import TINY, resize, smooth, with_channels
+from mechkit.interfaces import Tools
+
+NEAR, CLOSE, CLOSEST = 64, 128, 384
+"""The sides at which views are compared."""
+
+_TONES = 8
+_HUES = 5
+
+
+class Cue(NamedTuple):
+    describe: Callable[[Tools, Tensor], Tensor]
+    side: int
+    """The most that it can use."""
+
+    def __call__(self, tools: Tools, views: Tensor) -> Tensor:
+        """Vectors (B, V, D) for views (B, V, C, H, W)."""
+        side = min(self.side, views.shape[-1])
+        described = self.describe(tools, resize(views.flatten(0, 1), (side, side)))
+        return functional.normalize(described.reshape(*views.shape[:2], -1), dim=2)
+
+
+def _centred(maps: Tensor) -> Tensor:
+    return maps * centre_window(maps).sqrt()
+
+
+def _shape(tools: Tools, views: Tensor) -> Tensor:
+    assert tools.embedding
+    return tools.embedding(views)
+
+
+def _layout(tools: Tools, views: Tensor) -> Tensor:
+    return _centred(cell_features(tools.features, views))
+
+
+def _edges(_: Tools, views: Tensor) -> Tensor:
+    return _centred(edge_histograms(views))
+
+
+def _strokes(_: Tools, views: Tensor) -> Tensor:
+    """Blurred, so that a stroke may wander."""
+    return _centred(smooth(edge_histograms(views), 1.2)[..., ::2, ::2])
+
+
+def _texture(tools: Tools, views: Tensor) -> Tensor:
+    """Bilinear pooling (Lin and others, 2015): which local features occur, wherever they do."""
+    edges = edge_histograms(views).norm(dim=1, keepdim=True)
+    cells = (cell_features(tools.features, views) * edges).flatten(2)
+    products = cells @ cells.mT
+    return torch.copysign(products.abs().sqrt(), products)
+
+
+def _colour(_: Tools, views: Tensor) -> Tensor:
+    """The root of a soft histogram of tone, and of one of hue, so that black counts for nothing."""
+
+    def bins(values: Tensor, count: int) -> Tensor:
+        centres = torch.arange(count, device=values.device)
+        return (1 - (values.clamp(0, 1)[..., None] * (count - 1) - centres).abs()).clamp(min=0)
+
+    red, green, blue = with_channels(views, 3).flatten(2).unbind(1)
+    total, window = red + green + blue + TINY, centre_window(views).flatten().sqrt()
+    tones = (bins(total / 3, _TONES) * window[:, None]).sum(1)[:, 1:]
+    warmth, greenness = (bins(x / total + 0.5, _HUES) for x in (red - blue, green - total / 3))
+    hues = (warmth * (window * total / 3)[..., None]).mT @ greenness
+    return torch.cat([tones, hues.flatten(1)], 1).sqrt()
+
+
+def _detail(tools: Tools, views: Tensor) -> Tensor:
+    """The whole frame, rim included: two forms may differ only in their titles."""
+    return functional.avg_pool2d(cell_features(tools.features, views), 3)
+
+
+CUES = {
+    "shape": Cue(_shape, 28),
+    "layout": Cue(_layout, NEAR),
+    "edges": Cue(_edges, NEAR),
+    "strokes": Cue(_strokes, NEAR),
+    "texture": Cue(_texture, CLOSE),
+    "colour": Cue(_colour, 32),
+    "detail": Cue(_detail, CLOSEST),
+}
+
+
+def blemish(views: Tensor, references: Tensor) -> Tensor:
+    """How far (M,), from 0 to 1, the worst difference between two foregrounds exceeds the usual.
+
+    Another pen or focus differs all along a stroke. Another symbol differs in one place.
+    """
+    side = references.shape[-1]
+    both = torch.stack([images.amax(1) for images in (views, references)], 1)
+    full = both.flatten(2).topk(side**2 // 64).values[..., -1:, None]
+    first, second = smooth((both / (full + TINY)).clamp(max=1), side / 50).flatten(2).unbind(1)
+    gaps = (first - second).abs()
+    usual = gaps.where(first.maximum(second) > 0.15, torch.nan).nanquantile(0.75, 1)
+    return gaps.amax(1) - usual.nan_to_num()

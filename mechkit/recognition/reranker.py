@@ -1,0 +1,207 @@
+"""A closer look at each query, undone by the poses of its leading classes."""
+
+import functools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from mechkit.cells import cell_features
+from mechkit.data.batches import windows
+from mechkit.imaging import Shape, resize, shape_of
+from mechkit.interfaces import Embedding, Estimator, Evidence, Tools
+from mechkit.mechanisms.compose import geometry_of
+from mechkit.mechanisms.matrix import invert, warp
+from mechkit.recognition.cues import CLOSE, CLOSEST, CUES, NEAR, blemish
+from mechkit.recognition.decision import Terms, joined
+from mechkit.recognition.framing import Framer, Reading, zooming
+from mechkit.recognition.ridge import LocalRidge
+from mechkit.recognition.slant import refined, tones, undone
+
+PRETRAINED = "pretrained"
+_LEADERS = 4
+_FINALISTS = 3
+
+
+class Shots(NamedTuple):
+    """What is kept of the references' readings."""
+
+    vectors: dict[str, Tensor]
+    views: Tensor | None
+    """(N, 1, H, W), in half precision."""
+
+    @classmethod
+    def of(cls, close_ups: Iterable[Tensor], framer: Framer, tools: Tools) -> "Shots":
+        def shoot(close_ups: Tensor) -> Shots:
+            views = undone(close_ups, _still(close_ups), framer.close_side)
+            side = min(framer.close_side, 2 * CLOSE)
+            vectors = {cue: own[:, 0] for cue, own in _described(tools, views[:, None]).items()}
+            return cls(vectors, resize(_grey(framer, views), (side, side)).half())
+
+        if not framer.close_side:
+            deque(close_ups, 0)
+            return cls({}, None)
+        runs = windows(close_ups, Tensor.numel, torch.device("cpu"))
+        vectors, views = zip(*(shoot(torch.stack(run)) for run in runs), strict=True)
+        return cls(joined(vectors), torch.cat(views))
+
+
+def _grey(framer: Framer, images: Tensor) -> Tensor:
+    """A foreground is as strong in any colour."""
+    return images.amax(1, keepdim=True) if framer.background else images.mean(1, keepdim=True)
+
+
+def _still(batch: Tensor) -> Tensor:
+    return torch.eye(3, device=batch.device).expand(len(batch), 1, 3, 3)
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """An index of the best of each row."""
+    rows = torch.arange(len(scores), device=scores.device)[:, None]
+    return rows, scores.topk(min(count, scores.shape[1])).indices
+
+
+def _described(tools: Tools, views: Tensor) -> dict[str, Tensor]:
+    usable = {name: cue for name, cue in CUES.items() if cue.side <= max(views.shape[-1], CLOSE)}
+    return {name: cue(tools, views) for name, cue in usable.items()}
+
+
+@attrs.frozen
+class Reranker:
+    framer: Framer
+    tools: Tools
+    ridge: LocalRidge
+    views: Tensor | None
+    """The references' own, if they have the resolution for a closer look."""
+    embedding: Embedding | None
+    wholes: Tensor
+    """(N, 3, 3): `to_whole` of the references."""
+    estimator: Estimator | None = None
+    """Finds the leaders' poses afresh: fine texture and print defeat a coarse grid."""
+
+    def __call__(
+        self, readings: Sequence[Reading], evidence: Evidence, allowed: Sequence[Tensor]
+    ) -> tuple[list[Terms], Evidence, Tensor]:
+        """The cues' terms for each choice (B, N) of references, better evidence, and blemishes.
+
+        The first choice decides which classes get the last two. The others' blemish is 1.
+        """
+        pixels = 2**18 * (1 if self.wholes.is_cpu else 32)
+        chunk = max(1, pixels // max(self.framer.close_side, CLOSE) ** 2)
+        chunks = (slice(start, start + chunk) for start in range(0, len(readings), chunk))
+        found = (
+            self._rerank(readings[rows], evidence.select(rows), [mask[rows] for mask in allowed])
+            for rows in chunks
+        )
+        terms, parts, blemishes = zip(*found, strict=True)
+        evidence = Evidence(*map(torch.cat, zip(*parts, strict=True)))
+        return list(map(joined, zip(*terms, strict=True))), evidence, torch.cat(blemishes)
+
+    def _rerank(
+        self, readings: Sequence[Reading], evidence: Evidence, allowed: Sequence[Tensor]
+    ) -> tuple[list[Terms], Evidence, Tensor]:
+        close_ups = torch.stack([reading.close_up for reading in readings])
+        leaders = evidence.select(_top(evidence.score, _LEADERS))
+        if self.estimator:
+            leaders = self._estimated(self.estimator, close_ups, evidence)
+        geometry = geometry_of(self.tools.mechanism)
+        poses = self._in_units(geometry.matrix(leaders.params)) if geometry else None
+        grey, sides = _grey(self.framer, close_ups), [] if self.estimator else [NEAR]
+        sides += [CLOSE, 2 * CLOSE] * (self.framer.close_side == CLOSEST)
+        vectors: dict[str, Tensor] = {}
+        if poses is not None and self.framer.close_side:
+            poses = self._aligned(grey, leaders.reference, poses, sides)
+            views = undone(close_ups, torch.cat([_still(poses), poses], 1), self.framer.close_side)
+            vectors = _described(self.tools, views.unflatten(0, (len(poses), -1)))
+        if self.embedding:
+            vectors[PRETRAINED] = self._pretrained(readings, leaders.reference, poses)
+        distances = self.ridge.distances(vectors)
+        terms = [self.ridge(distances, mask) for mask in allowed]
+        blemishes = torch.ones_like(evidence.score)
+        if poses is None or not self.framer.close_side:
+            return terms, evidence, blemishes
+
+        # A look-alike's pose may suit a finalist better than the one that it was given.
+        rows, classes = finalists = _top(torch.stack(list(terms[0].values())).sum(0), _FINALISTS)
+        apart, view = distances["detail" if "detail" in distances else "layout"][:, 1:].min(1)
+        is_member = allowed[0][:, None] & (self.ridge.classes == classes[..., None])
+        references = apart[:, None].where(is_member, torch.inf).argmin(2)
+        view = view.gather(1, references)
+        poses = poses[rows, view]
+        if self.framer.background:
+            own = self._views_of(references)
+            poses = refined(tones, grey, resize(own, (NEAR, NEAR)), poses, centred=False)
+            blemishes[finalists] = blemish(undone(grey, poses, own.shape[-1]), own).view_as(classes)
+        else:
+            poses = self._aligned(grey, references, poses, sides[-1:])
+        evidence = Evidence(*(column.clone() for column in evidence))
+        evidence.reference[finalists] = references
+        evidence.params[finalists] = self._explained(leaders.params[rows, view], poses)
+        return terms, evidence, blemishes
+
+    def _views_of(self, references: Tensor) -> Tensor:
+        assert self.views is not None
+        return self.views[references.flatten()].float()
+
+    def _in_units(self, matrices: Tensor, inverse: bool = False) -> Tensor:
+        """Matrices between the canvases' pixels as poses, or the reverse."""
+        half = zooming(matrices.new_full((), (self.framer.size / 2) ** (-1 if inverse else 1)))
+        return invert(half) @ matrices @ half
+
+    def _estimated(self, estimator: Estimator, close_ups: Tensor, evidence: Evidence) -> Evidence:
+        """Half of these leaders are chosen by texture, which needs no pose."""
+        views = undone(close_ups, _still(close_ups), self.framer.close_side)
+        texture = {"texture": CUES["texture"](self.tools, views[:, None])}
+        likeness = 2 - self.ridge.distances(texture)["texture"][:, 0].gather(1, evidence.reference)
+        _, best = _top(evidence.score, _LEADERS // 2)
+        leaders = evidence.select(
+            _top(likeness.scatter(1, best, 3) * (evidence.score > 0), _LEADERS)
+        )
+        sources = self._views_of(leaders.reference)
+        targets = resize(_grey(self.framer, views), shape_of(sources))
+        found = estimator(sources, targets.repeat_interleave(leaders.score.shape[1], 0))
+        params = self.tools.mechanism.space.rescale(
+            found.params[:, 0], self.framer.size / sources.shape[-1]
+        )
+        return leaders._replace(params=params.view_as(leaders.params))
+
+    def _aligned(
+        self, close_ups: Tensor, references: Tensor, poses: Tensor, sides: Sequence[int]
+    ) -> Tensor:
+        own = self._views_of(references)
+        features = functools.partial(cell_features, self.tools.features)
+        for side in sides:
+            poses = refined(features, close_ups, resize(own, (side, side)), poses, side == NEAR)
+        return poses
+
+    def _explained(self, params: Tensor, poses: Tensor) -> Tensor:
+        """The params (B, V, P) that come nearest to homographies, from these."""
+        free = [p.name for p in self.tools.mechanism.space if p.low < p.high]
+        nearest, matrices = params.flatten(0, 1), self._in_units(poses, inverse=True).flatten(0, 1)
+        for _ in range(2):
+            nearest = self.framer.matching(nearest, matrices, free)
+        return nearest.view_as(params).where(nearest.view_as(params).isfinite(), params)
+
+    def _pretrained(
+        self, readings: Sequence[Reading], references: Tensor, poses: Tensor | None
+    ) -> Tensor:
+        """Vectors (B, V, D) of the queries as they are, and on their best references' frames."""
+        assert self.embedding
+        wholes = torch.stack([reading.whole for reading in readings if reading.whole is not None])
+        views = [wholes]
+        if poses is not None:
+            side = wholes.shape[-1]
+            to_pixels = zooming(wholes.new_full((), side / 2))
+            own = to_whole(torch.stack([r.matrix for r in readings]), (r.frame for r in readings))
+            back = self.wholes[references[:, 0]] @ invert(own @ self._in_units(poses[:, 0], True))
+            views.append(warp(wholes, to_pixels @ back @ invert(to_pixels), (side, side), "border"))
+        vectors = self.embedding(torch.stack(views, 1).flatten(0, 1))
+        return vectors.view(len(wholes), len(views), -1)
+
+
+def to_whole(matrices: Tensor, frames: Iterable[Shape]) -> Tensor:
+    """From canvases to the whole views of their images, which run from -1 to 1."""
+    return zooming(matrices.new_tensor([2 / max(frame) for frame in frames])) @ invert(matrices)
