@@ -1,3 +1,5 @@
+from .alignment.grid import Grid as Grid
+from .alignment.pipeline import SearchEstimator as SearchEstimator
 from .data.files import read_image as read_image
 from .data.memory import ArrayImages as ArrayImages
 from .data.paths import read_npz as read_npz
@@ -53,6 +55,7 @@ from .mechanisms.matrix import MatrixMechanism as MatrixMechanism
 from .mechanisms.matrix import affine_matrix as affine_matrix
 from .mechanisms.parameters import Parameter as Parameter
 from .mechanisms.parameters import Space as Space
+from .mechanisms.probes import alters_tone as alters_tone
 from .ranks import distributed as distributed
 from .recognition.classifier import Classifier as Classifier
 from .recognition.decision import misfit as misfit
@@ -62,13 +65,11 @@ from .results import Estimate as Estimate
 from .results import Match as Match
 from .runtime import mixed_precision as mixed_precision
 from .runtime import pick_device as pick_device
-from .search.estimator import SearchEstimator as SearchEstimator
-from .search.grid import Grid as Grid
-from .search.probes import alters_tone as alters_tone
 from .styles import restyle as restyle
 from .workflows.apply import Applied as Applied
 from .workflows.apply import apply as apply
 from .workflows.classify import classify as classify
+from .workflows.estimate import Aligner as Aligner
 from .workflows.estimate import estimate as estimate
 from .workflows.evaluate import Evaluation as Evaluation
 from .workflows.evaluate import evaluate as evaluate

@@ -5,7 +5,15 @@ from typing import Any
 
 import pluggy
 
-from mechkit.interfaces import BackgroundModel, DataSource, EmbeddingSource, Learner, Verifier
+from mechkit.interfaces import (
+    BackgroundModel,
+    DataSource,
+    EmbeddingSource,
+    EstimatorSource,
+    Features,
+    Learner,
+    Verifier,
+)
 from mechkit.mechanisms.base import Transformation
 
 hookspec = pluggy.HookspecMarker("mechkit")
@@ -40,3 +48,13 @@ def mechkit_embeddings() -> Iterable[EmbeddingSource]:  # type: ignore[empty-bod
 @hookspec
 def mechkit_backgrounds() -> Iterable[BackgroundModel]:  # type: ignore[empty-body]
     """Ways to take the plain ground from under what is to be recognised."""
+
+
+@hookspec
+def mechkit_features() -> Iterable[Features]:  # type: ignore[empty-body]
+    """Ways to show pairs to the search."""
+
+
+@hookspec
+def mechkit_estimators() -> Iterable[EstimatorSource]:  # type: ignore[empty-body]
+    """More proposers of poses."""

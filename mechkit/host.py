@@ -16,7 +16,15 @@ import pluggy
 
 from mechkit import hooks
 from mechkit.errors import MechkitError, unknown_name
-from mechkit.interfaces import BackgroundModel, DataSource, EmbeddingSource, Learner, Verifier
+from mechkit.interfaces import (
+    BackgroundModel,
+    DataSource,
+    EmbeddingSource,
+    EstimatorSource,
+    Features,
+    Learner,
+    Verifier,
+)
 from mechkit.mechanisms.base import Mechanism, Transformation
 from mechkit.mechanisms.compose import compose
 from mechkit.runtime import PathLike
@@ -31,6 +39,8 @@ _KINDS: dict[str, type] = {
     "data source": DataSource,
     "embedding": EmbeddingSource,
     "background": BackgroundModel,
+    "feature": Features,
+    "estimator": EstimatorSource,
 }
 
 

@@ -46,6 +46,26 @@ class LocalFeatures(Protocol):
         """
 
 
+class Features(abc.ABC):
+    """A way to show pairs of images to the search, such as their ink alone."""
+
+    name: str
+    unbounded: bool = False
+    """Whether the maps are zero beyond their frames. If not, only the overlap is compared."""
+
+    @abc.abstractmethod
+    def __call__(self, sources: Tensor, targets: Tensor, /) -> tuple[Tensor, Tensor, Tensor]:
+        """For grey pairs (B, 1, H, W): the rows (M,) that it suits, and their maps (M, 1, H, W)."""
+
+
+@attrs.frozen
+class EstimatorSource:
+    """More proposals for pairs that stay unsure. `build` gives None if it cannot serve."""
+
+    name: str
+    build: Callable[[Mechanism], Estimator | None]
+
+
 class Renderer(Protocol):
     def __call__(self, images: Tensor, params: Tensor, /) -> Tensor:
         """The images as these parameters would change them."""

@@ -12,14 +12,15 @@ from torch import Tensor
 from mechkit.data.memory import OneImage, as_picture
 from mechkit.data.picture import Picture
 from mechkit.data.pixels import Array
-from mechkit.data.warping import PointMap, resample
+from mechkit.data.warping import resample
 from mechkit.errors import MechkitError
-from mechkit.imaging import Shape
-from mechkit.mechanisms.base import Mechanism
-from mechkit.mechanisms.maps import matrix_map, mechanism_map
+from mechkit.mechanisms.motion import Motion
+from mechkit.mechanisms.probes import has_point_map
 from mechkit.runtime import plain_torch
 
-Status: TypeAlias = Literal["ok", "no_match", "ambiguous", "out_of_range", "blank", "unreadable"]
+Status: TypeAlias = Literal[
+    "ok", "no_match", "ambiguous", "approximate", "out_of_range", "blank", "unreadable"
+]
 Matrix: TypeAlias = NDArray[np.floating[Any]]
 
 
@@ -65,14 +66,40 @@ class Result:
 class Estimate(Result):
     """How a source became a target."""
 
-    COLUMNS = ("source", "target", "params", "matrix", "score", "status")
+    COLUMNS = (
+        "source",
+        "target",
+        "params",
+        "matrix",
+        "score",
+        "status",
+        "error_px",
+        "overlap",
+        "reason",
+    )
 
     source: str
     target: str
-    shapes: tuple[Shape, Shape] | None = attrs.field(default=None, repr=False)
-    """The height and width of the source and of the target."""
-    mechanism: Mechanism | None = attrs.field(default=None, eq=False, repr=False)
-    """What the parameters belong to, where there is no matrix."""
+    error_px: float | None = None
+    """The mean error over the overlap that is to be expected, in the target's pixels."""
+    overlap: float | None = None
+    """The share of the target that the source covers."""
+    motion: Motion | None = attrs.field(default=None, eq=False, repr=False)
+    """The mechanism, and the shapes of the two images."""
+
+    def map_points(self, points: ArrayLike, inverse: bool = False) -> Matrix:
+        if self.matrix is not None or self.params is None:
+            return super().map_points(points, inverse)
+        return self._locate(torch.tensor(np.asarray(points, float)), inverse).numpy()
+
+    def _locate(self, pixels: Tensor, inverse: bool = False) -> Tensor:
+        assert self.motion
+        assert self.params
+        if not has_point_map(self.motion.mechanism):
+            raise MechkitError(f"{self.motion.mechanism.name!r} does more than move points.")
+        return self.motion.map_pixels(
+            pixels.new_tensor(list(self.params.values())), pixels, inverse
+        )
 
     @plain_torch()
     def warp(self, image: OneImage) -> tuple[Any, Array | Tensor]:
@@ -82,24 +109,16 @@ class Estimate(Result):
         and a file as an array.
         """
         picture = as_picture(image)
-        if self.params is None or self.shapes is None:
+        if self.params is None or self.motion is None:
             raise MechkitError(f"This result is {self.status}, so it has no pose to warp by.")
-        if picture.shape != self.shapes[1]:
+        if picture.shape != self.motion.target:
             raise MechkitError(
-                f"The image has the shape {picture.shape}, and the target {self.shapes[1]}. Give "
-                "an image of the target's size."
+                f"The image has the shape {picture.shape}, and the target {self.motion.target}."
+                " Give an image of the target's size."
             )
-        warped, valid = resample(picture, self._point_map(), self.shapes[0])
+        warped, valid = resample(picture, self._locate, self.motion.source)
         is_torch = isinstance(image, Tensor | Picture)
         return _like(image, warped), valid if is_torch else valid.numpy()
-
-    def _point_map(self) -> PointMap:
-        if self.matrix is not None:
-            return matrix_map(torch.from_numpy(self.matrix))
-        assert self.mechanism
-        assert self.params
-        assert self.shapes
-        return mechanism_map(self.mechanism, torch.tensor(list(self.params.values())), *self.shapes)
 
 
 def _like(image: OneImage, picture: Picture) -> object:

@@ -91,10 +91,11 @@ def train(mechanism: str, out: str | None, as_json: bool, **rest: Any) -> None:
 @main.command()
 @click.argument("sources")
 @click.argument("targets", nargs=-1, required=True)
-@options.model
+@options.model("planar")
 @click.option("--mask", metavar="FILE", help="Compare the sources only where this is white.")
 @click.option("--target-mask", metavar="FILE", help="The same for the targets.")
 @click.option("--aligned", metavar="DIR", help="Write each target there, brought onto its source.")
+@click.option("--report", metavar="FILE.html", help="Write a page that shows each alignment.")
 @options.ranges
 @options.unused_seed
 @options.device
@@ -161,7 +162,7 @@ def classify(queries: tuple[str, ...], as_json: bool, **rest: Any) -> None:
 
 
 @main.command()
-@options.model
+@options.model("wide")
 @click.option("--data", metavar="DATA", required=True, help="The images to transform and test on.")
 @click.option("--pairs", default=1000, help="How many pairs to test.")
 @options.references

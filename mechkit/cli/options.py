@@ -70,12 +70,17 @@ settings = click.option(
     callback=_assignments(_setting, "batch=64"),
     help="One of the learner's settings. Repeatable.",
 )
-model = click.option(
-    "--model",
-    metavar="MODEL",
-    default="wide",
-    help="A file from `train`, a bundled model (rotation, affine, wide) or pixels:MECHANISM.",
-)
+
+
+def model(default: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--model",
+        metavar="MODEL",
+        default=default,
+        help="A file from `train`, a bundled model (planar, wide, affine, rotation) or pixels:MECHANISM.",
+    )
+
+
 seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="The random seed.")
 unused_seed = click.option("--seed", type=int, hidden=True, expose_value=False)
 device = click.option("--device", default="auto", help="cpu, cuda, cuda:1, or auto for the best.")

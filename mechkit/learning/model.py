@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from mechkit.alignment.pipeline import SearchEstimator
+from mechkit.alignment.pixels import Pixels, pixel_identifier
 from mechkit.data.limits import MAX_CHANNELS
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism, get_transformation, registry
@@ -20,9 +22,9 @@ from mechkit.interfaces import Learner, Roles, Task, Tools
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
 from mechkit.runtime import Device, PathLike, pick_device, plain_torch, replacing, within_memory
-from mechkit.search.pixels import Pixels, pixel_identifier
 
 FORMAT_VERSION = 2
+DEFAULT = "planar"
 BUNDLED = Path(__file__).parent.parent / "bundled"
 SIZES = range(16, 129)
 MAX_WEIGHTS = 500_000_000
@@ -87,6 +89,15 @@ class Model:
         return Tools(
             mechanism, roles.estimator, identifier, roles.embedding, renderer, roles.features
         )
+
+    def search(self, mechanism: Mechanism | None = None) -> SearchEstimator:
+        """The pipeline around its estimator. The poses of one that is no search are only scored."""
+        tools = self.tools(mechanism)
+        if tools.estimator is None:
+            raise MechkitError(f"A {self.learner.name!r} model cannot estimate. Use another model.")
+        if isinstance(tools.estimator, SearchEstimator):
+            return tools.estimator
+        return SearchEstimator(tools.mechanism, tools.features, proposer=tools.estimator)
 
     def describe(self) -> dict[str, Any]:
         """All but the weights, as JSON values."""
@@ -196,7 +207,7 @@ def model_from(
 
 
 @plain_torch()
-def load_model(model: Model | PathLike = "wide", device: Device = "auto") -> Model:
+def load_model(model: Model | PathLike = DEFAULT, device: Device = "auto") -> Model:
     """A model file, a bundled model by name, or `pixels:MECHANISM`. A `Model` is passed through."""
     if isinstance(model, Model):
         return model

@@ -14,6 +14,7 @@ from mechkit.interfaces import Background, Embedding, References, Tools, Verifie
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.parameters import Ranges, Space
+from mechkit.mechanisms.probes import scales_tone
 from mechkit.recognition.calibration import (
     Trials,
     calibrated,
@@ -30,7 +31,6 @@ from mechkit.recognition.proposer import Proposer
 from mechkit.recognition.reranker import PRETRAINED, Reranker, Shots, to_whole
 from mechkit.recognition.ridge import LocalRidge
 from mechkit.recognition.sheet import Sheet
-from mechkit.search.probes import scales_tone
 
 _JUDGED = 48
 _KEPT_RANGES = 8

@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.alignment.grid import Grid
 from mechkit.errors import MechkitError
 from mechkit.interfaces import Evidence, Gallery, References, Tools
 from mechkit.recognition.calibration import Trials
@@ -17,7 +18,6 @@ from mechkit.recognition.framing import Framer, Reading
 from mechkit.recognition.library import Library
 from mechkit.recognition.proposer import Opinion, Proposer
 from mechkit.recognition.reranker import Reranker
-from mechkit.search.grid import Grid
 
 FINALISTS = 4
 _OUT_OF_REACH = 7.0  # log-odds that no undone view makes up

@@ -9,14 +9,14 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.alignment.solver import match_matrices
 from mechkit.data.batches import map_groups
 from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of, with_channels
 from mechkit.interfaces import Background
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import affine_matrix, invert, magnification, warp_reduced
-from mechkit.search.probes import alters_tone
-from mechkit.search.refine import match_matrices
+from mechkit.mechanisms.probes import alters_tone
 
 WORKING_SIDE = 384
 LARGEST_SIDE = 1536

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mechkit.alignment.grid import Grid
 from mechkit.data.batches import map_groups
 from mechkit.errors import MechkitError
 from mechkit.imaging import TINY, Shape, fill_frame
@@ -18,7 +19,6 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.recognition.classifier import Classifier
 from mechkit.recognition.framing import Framer, Reading, zooming
 from mechkit.recognition.library import Library
-from mechkit.search.grid import Grid
 
 # Weights in log-odds, from a logistic fit on held-out training digits, rotated and upright.
 _UNDONE_WEIGHT = 0.385

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mechkit.alignment.grid import Grid
+from mechkit.alignment.paper import Paper
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism
 from mechkit.imaging import fill_frame, on_own_background, shape_of
@@ -16,8 +18,6 @@ from mechkit.mechanisms.matrix import MatrixMechanism, invert, warp
 from mechkit.mechanisms.parameters import Ranges
 from mechkit.recognition.classifier import as_classifier
 from mechkit.runtime import plain_torch
-from mechkit.search.grid import Grid
-from mechkit.search.paper import Paper
 
 _MAX_VIEWS = 48
 

@@ -6,10 +6,10 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.alignment.clutter import cleanings
+from mechkit.alignment.paper import Paper
 from mechkit.imaging import TINY, mean_side, reduced, shape_of
 from mechkit.interfaces import Foreground
-from mechkit.search.clutter import cleanings
-from mechkit.search.paper import Paper
 
 WORKING_SIDE = 256
 _ENOUGH_INK = 250  # pixels, for a symbol's shape to show

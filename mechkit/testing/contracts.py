@@ -15,7 +15,7 @@ from mechkit.interfaces import Estimator, Evidence, Identifier, Learner, Referen
 from mechkit.learning.loop import run_stages
 from mechkit.learning.model import Model, load_model
 from mechkit.mechanisms.base import Mechanism
-from mechkit.search.grid import probe_images
+from mechkit.mechanisms.probes import probe_images
 from mechkit.testing.checks import Checks, for_all, require, require_close
 from mechkit.testing.strategies import Case, Picture, cases, pictures
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from mechkit.imaging import Shape, pixel_centres, shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
-from mechkit.search.grid import sobol
-from mechkit.search.probes import RESOLUTION_TOLERANCE, resolution_gap
+from mechkit.mechanisms.probes import RESOLUTION_TOLERANCE, resolution_gap, sobol
 from mechkit.testing.checks import Checks, for_all, require, require_close
 from mechkit.testing.strategies import Case, Picture, cases, named_parameters
 

@@ -1,46 +1,167 @@
 """Measure how sources became targets."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
+from mechkit.alignment.outcomes import estimates
+from mechkit.alignment.pipeline import SearchEstimator
+from mechkit.alignment.prepare import Prepared
+from mechkit.alignment.problem import LARGE
 from mechkit.data.batches import Batch, map_batches
 from mechkit.data.files import FileImages
 from mechkit.data.masks import MaskedImages
-from mechkit.data.picture import on_common_levels
+from mechkit.data.picture import Picture, on_common_levels
 from mechkit.data.sets import ImageSet
 from mechkit.errors import MechkitError, UnreadableImageError
-from mechkit.imaging import is_blank, shape_of
-from mechkit.interfaces import Estimator
-from mechkit.learning.model import Model, load_model
-from mechkit.mechanisms.base import Mechanism
-from mechkit.mechanisms.compose import geometry_of
+from mechkit.imaging import is_blank, mean_side
+from mechkit.learning.model import DEFAULT, Model, load_model
 from mechkit.mechanisms.parameters import Ranges
+from mechkit.mechanisms.probes import alters_tone, has_point_map
 from mechkit.ranks import ranks
-from mechkit.results import Estimate, Status
+from mechkit.reports.pairs import write_pair_report
+from mechkit.results import Estimate
 from mechkit.runtime import Device, PathLike, check_outputs, plain_torch
-from mechkit.search.probes import alters_tone
-from mechkit.search.trust import assess
 from mechkit.workflows.aligned import AlignedFolder, is_result
 from mechkit.workflows.inputs import Images, open_images
 from mechkit.workflows.rows import collect, for_each_size
 
 
-@plain_torch()
-@torch.no_grad()
+class Aligner:
+    """A model that is loaded once, to align any number of pairs."""
+
+    def __init__(
+        self,
+        model: Model | PathLike = DEFAULT,
+        *,
+        ranges: Ranges | None = None,
+        device: Device = "auto",
+    ) -> None:
+        self.model = load_model(model, device)
+        self._search = for_each_size(self.model.mechanism, ranges, self.model.search)
+        self._search(torch.empty(28, 28))  # a mistake in the model or the ranges shows now
+
+    @plain_torch()
+    @torch.no_grad()
+    def __call__(
+        self,
+        sources: Images,
+        targets: Images,
+        *,
+        mask: Images | None = None,
+        target_mask: Images | None = None,
+        aligned: PathLike | None = None,
+        csv: PathLike | None = None,
+        report: PathLike | None = None,
+        progress: bool = False,
+        on_result: Callable[[Estimate], object] | None = None,
+    ) -> list[Estimate]:
+        """As `estimate`."""
+        model = self.model
+        skip = None if aligned is None else functools.partial(is_result, aligned)
+        sources, targets = (
+            open_images(sources, "sources", skip),
+            open_images(targets, "targets", skip),
+        )
+        _check_pairing(sources, targets)
+        sources, targets = _masked(sources, mask), _masked(targets, target_mask)
+        if aligned is not None and not has_point_map(model.mechanism):
+            raise MechkitError(
+                f"{model.mechanism.name!r} does more than move points, so it cannot be undone. "
+                "Leave out --aligned."
+            )
+        inputs = [*sources.files, *targets.files]
+        folder = None if aligned is None else AlignedFolder(aligned, targets, inputs)
+        check_outputs([csv, report, *(folder.paths if folder else ())], [*inputs, *model.files])
+
+        @functools.lru_cache(maxsize=1)
+        def prepared(*pictures: Picture) -> Prepared:
+            batch = Batch.of(pictures, model.device)
+            return Prepared.of(batch.pixels, batch.mask)
+
+        def names(index: int) -> tuple[str, str]:
+            return sources.names[index % len(sources)], targets.names[index]
+
+        def measure(indices: list[int], source: Batch, target: Batch) -> list[Estimate]:
+            # Large pairs go one by one, so that a source's features serve all its targets.
+            step = 1 if mean_side(target.shape) >= LARGE else len(indices)
+            results = []
+            for start in range(0, len(indices), step):
+                part = slice(start, start + step)
+                labels = list(map(names, indices[part]))
+                results += self._measure(
+                    source.pictures[part], target.pictures[part], labels, prepared
+                )
+            for index, result, picture in zip(indices, results, target.pictures, strict=True):
+                if folder:
+                    is_found = result.params and result.status != "no_match"
+                    folder.write(index, result.warp(picture)[0] if is_found else None)
+            return results
+
+        def unreadable(index: int, error: UnreadableImageError) -> Estimate:
+            if folder:
+                folder.write(index, None)
+            source, target = names(index)
+            return Estimate(
+                source=source,
+                target=target,
+                status="unreadable",
+                error=str(error),
+                reason=str(error),
+            )
+
+        rows = map_batches(
+            [sources, targets], measure, unreadable, model.device, ranks().share(len(targets))
+        )
+        results = collect(rows, len(targets), model.mechanism.space.names, csv, progress, on_result)
+        if report is not None and ranks().leads:
+            write_pair_report(results, sources, targets, model.search(), model.device, report)
+        return results
+
+    def _measure(
+        self,
+        sources: Sequence[Picture],
+        targets: Sequence[Picture],
+        names: list[tuple[str, str]],
+        prepared: Callable[..., Prepared],
+    ) -> list[Estimate]:
+        search: SearchEstimator = self._search(targets[0].pixels)
+        if alters_tone(search.mechanism):
+            sources, targets = zip(*map(on_common_levels, sources, targets), strict=True)
+        source, batch = prepared(*sources), Batch.of(targets, self.model.device)
+        problem = search.problem(source, Prepared.of(batch.pixels, batch.mask, source))
+        flat = torch.stack(
+            [is_blank(p.images) for p in (problem.colour.sources, problem.colour.targets)], 1
+        )
+        rows = (~flat.any(1)).nonzero()[:, 0]
+        problem, kept = problem.select(rows), [names[row] for row in rows.tolist()]
+        found = iter(estimates(problem, search.solve(problem), kept) if kept else ())
+        return [
+            Estimate(
+                source=first,
+                target=second,
+                status="blank",
+                reason=f"The {'source' if is_flat[0] else 'target'} is one flat colour.",
+            )
+            if any(is_flat)
+            else next(found)
+            for (first, second), is_flat in zip(names, flat.tolist(), strict=True)
+        ]
+
+
 def estimate(
     sources: Images,
     targets: Images,
-    model: Model | PathLike = "wide",
+    model: Model | PathLike = DEFAULT,
     *,
     ranges: Ranges | None = None,
     mask: Images | None = None,
     target_mask: Images | None = None,
     aligned: PathLike | None = None,
     csv: PathLike | None = None,
+    report: PathLike | None = None,
     device: Device = "auto",
     progress: bool = False,
     on_result: Callable[[Estimate], object] | None = None,
@@ -48,97 +169,20 @@ def estimate(
     """The parameters that take each source to its target, or one source to many targets.
 
     Only what is white in `mask` (of the sources) and `target_mask` is compared. `aligned` is a
-    folder for the targets, brought back onto their sources. `on_result` gets each result, in
-    order, as soon as it is known.
+    folder for the targets, brought back onto their sources, and `report` an HTML page of the
+    evidence. `on_result` gets each result, in order, as soon as it is known.
     """
-    model = load_model(model, device)
-    skip = None if aligned is None else functools.partial(is_result, aligned)
-    sources, targets = open_images(sources, "sources", skip), open_images(targets, "targets", skip)
-    _check_pairing(sources, targets)
-    sources, targets = _masked(sources, mask), _masked(targets, target_mask)
-    if model.roles.estimator is None:
-        raise MechkitError(f"A {model.learner.name!r} model cannot estimate. Use another model.")
-    if aligned is not None and not (model.mechanism.invertible or geometry_of(model.mechanism)):
-        raise MechkitError(f"{model.mechanism.name!r} cannot be undone. Leave out --aligned.")
-    inputs = [*sources.files, *targets.files]
-    folder = None if aligned is None else AlignedFolder(aligned, targets, inputs)
-    check_outputs([csv, *(folder.paths if folder else ())], [*inputs, *model.files])
-
-    def prepare(mechanism: Mechanism) -> tuple[Mechanism, Estimator]:
-        estimator = model.tools(mechanism).estimator
-        assert estimator is not None
-        return mechanism, estimator
-
-    prepared = for_each_size(model.mechanism, ranges, prepare)
-
-    def names(index: int) -> tuple[str, str]:
-        return sources.names[index % len(sources)], targets.names[index]
-
-    def measure(indices: list[int], source: Batch, target: Batch) -> list[Estimate]:
-        mechanism, estimator = prepared(target.pixels)
-        if alters_tone(mechanism):
-            pairs = map(on_common_levels, source.pictures, target.pictures)
-            source, target = (Batch.of(side, model.device) for side in zip(*pairs, strict=True))
-        labels = list(map(names, indices))
-        results = _measure(mechanism, estimator, source.pixels, target.pixels, labels)
-        for index, result, picture in zip(indices, results, target.pictures, strict=True):
-            if folder:
-                is_found = result.params and result.status != "no_match"
-                folder.write(index, result.warp(picture)[0] if is_found else None)
-        return results
-
-    def unreadable(index: int, error: UnreadableImageError) -> Estimate:
-        if folder:
-            folder.write(index, None)
-        source, target = names(index)
-        return Estimate(source=source, target=target, status="unreadable", error=str(error))
-
-    rows = map_batches(
-        [sources, targets], measure, unreadable, model.device, ranks().share(len(targets))
+    return Aligner(model, ranges=ranges, device=device)(
+        sources,
+        targets,
+        mask=mask,
+        target_mask=target_mask,
+        aligned=aligned,
+        csv=csv,
+        report=report,
+        progress=progress,
+        on_result=on_result,
     )
-    return collect(rows, len(targets), model.mechanism.space.names, csv, progress, on_result)
-
-
-def _measure(
-    mechanism: Mechanism,
-    estimator: Estimator,
-    sources: Tensor,
-    targets: Tensor,
-    names: list[tuple[str, str]],
-) -> list[Estimate]:
-    candidates = estimator(sources, targets).params
-    related, unique, in_range = assess(mechanism, sources, targets, candidates)
-    params, geometry = candidates[:, 0].cpu().double(), geometry_of(mechanism)
-    shapes = shape_of(sources), shape_of(targets)
-    matrices = geometry.pixel_matrix(params, *shapes).numpy() if geometry else None
-    blank = is_blank(sources) | is_blank(targets)
-    columns = torch.stack([blank, related, unique, in_range], 1).tolist()
-    space = mechanism.space
-
-    def result(row: int) -> Estimate:
-        (source, target), (is_empty, related, unique, in_range) = names[row], columns[row]
-        if is_empty:
-            return Estimate(source=source, target=target, status="blank")
-        return Estimate(
-            source=source,
-            target=target,
-            status=_status(related, unique, in_range),
-            score=related * unique,
-            params=space.named(params[row]),
-            matrix=None if matrices is None else matrices[row],
-            shapes=shapes,
-            mechanism=None if geometry else mechanism,
-        )
-
-    return [result(row) for row in range(len(names))]
-
-
-def _status(related: float, unique: float, in_range: float) -> Status:
-    if related < 0.5:
-        return "no_match"
-    if unique < 0.5:
-        return "ambiguous"
-    return "ok" if in_range else "out_of_range"
 
 
 def _masked(images: ImageSet, masks: Images | None) -> ImageSet:

@@ -37,7 +37,11 @@ class Correspondences:
         # The misses of many parameters would add up to more than any search leaves.
         miss = _MISS * dice.uniform(-1, 1, len(space)) * dice.chance(4 / len(space), len(space))
         point_map = self.mechanism.point_map(space.from_unit(still + miss * self.steps), _FRAME)
-        offset = dice.uniform(-4, 4, 2, 1)
+        # Half the pairs overlap only in part, or a view's border would tell where a point is.
+        is_partial = dice.chance(0.5, 1, 1) & (
+            dice.chance(0.5, 1, 1) ^ (torch.arange(2, device=miss.device)[:, None] > 0)
+        )
+        offset = dice.uniform(-1, 1, 2, 1) * torch.where(is_partial, 56, 10)
 
         def to_source(points: Tensor) -> Tensor:
             found = point_map(points)
@@ -50,7 +54,7 @@ class Correspondences:
             site.paint(sensor.other(dice, _OTHER_SENSOR), to_source(samples), _VIEW),
         )
         pattern = fixed_pattern(dice, _VIEW, 0.15)
-        points = 0.8 * lattice(_POINTS, _VIEW, offset) + dice.uniform(-3, 3, 2, 1)
+        points = lattice(_POINTS, _VIEW, offset) * (0.92 - offset.abs() / _VIEW[0]) - offset / 2
         points = points + dice.uniform(-2, 2, 2, points.shape[2])
         views = [photographed(own, dice) + pattern for own in tones]
         return torch.cat(views), torch.cat([to_source(points), points])
@@ -60,7 +64,7 @@ class Correspondences:
         views, points = self.draw(Dice(count, generator))
         features = functional.normalize(sample(network(views), points, _VIEW), dim=1)
         first, second = features.mT.flatten(0, 1).chunk(2)
-        is_seen = within(points[:count] * 1.05, _VIEW).flatten()
+        is_seen = within(points[:count] * 1.03, _VIEW).flatten()
         logits = first / _TEMPERATURE @ second.T
         own = (first * second).sum(1) / _TEMPERATURE
         losses = (logits.logsumexp(0) + logits.logsumexp(1)) / 2 - own

@@ -24,6 +24,7 @@ from mechkit import (
     resize,
     restyle,
 )
+from mechkit_plugins.matcher import verdicts
 from mechkit_plugins.matcher.correspondences import Correspondences
 from mechkit_plugins.matcher.network import MatcherNetwork
 from mechkit_plugins.matcher.scenes import SCENES
@@ -50,6 +51,12 @@ class Matcher(Learner[MatcherNetwork]):
         default=None, validator=optional([instance_of(int), ge(1)])
     )
     """By default, twice `steps`."""
+    search_rounds: int | None = attrs.field(
+        default=None, validator=optional([instance_of(int), ge(1)])
+    )
+    """How many batches of pairs are searched for the identifier of poses to learn from."""
+    prior: float = attrs.field(default=300.0, validator=ge(0.0))
+    """How strongly that identifier is held to the default model's, which saw more pairs."""
 
     def build(self, task: Task) -> MatcherNetwork:
         get_mechanism(task.transformation)
@@ -85,9 +92,17 @@ class Matcher(Learner[MatcherNetwork]):
             return (functional.softplus(-same) + functional.softplus(other)).mean()
 
         local, feature_steps = network.local, self.feature_steps or 2 * self.steps
+        poses = network.poses
         assert local is not None
+        assert poses is not None
         scenes = min(SCENES, 2 + feature_steps // 16)
         points = Correspondences.of(get_mechanism(task.transformation), scenes, device)
+
+        @functools.cache
+        def marked() -> verdicts.Verdicts:
+            """Searching is slow and weighing is quick, so every step sees the same findings."""
+            rounds = self.search_rounds or 1 + self.steps // 25
+            return verdicts.collect(points.mechanism, local.folded(), rounds, scenes, device)
 
         adamw = functools.partial(torch.optim.AdamW, fused=True)
         return [
@@ -112,6 +127,13 @@ class Matcher(Learner[MatcherNetwork]):
                 feature_steps,
                 functools.partial(adamw, lr=1.25 * self.learning_rate, weight_decay=0.03),
             ),
+            Stage(
+                "identifier of poses",
+                poses,
+                lambda _: verdicts.loss(poses, marked(), self.prior),
+                min(self.steps, 600),
+                functools.partial(adamw, lr=0.02, weight_decay=0),
+            ),
         ]
 
     def roles(self, network: MatcherNetwork, task: Task, in_use: Transformation) -> Roles:
@@ -126,5 +148,5 @@ class Matcher(Learner[MatcherNetwork]):
             return logits.sigmoid()
 
         features = network.local and network.local.folded()
-        estimator = SearchEstimator(get_mechanism(in_use), embed, task.size)
+        estimator = SearchEstimator(get_mechanism(in_use), features, network.poses)
         return Roles(estimator, identify, embed, features=features)

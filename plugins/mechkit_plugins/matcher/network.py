@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mechkit import channels_last
+from mechkit.extend import PoseIdentifier, bundled_identifier
 from mechkit_plugins.matcher.local import LocalNetwork
 
 _KERNELS_AND_STRIDES = ((5, 2), (3, 1), (3, 2), (3, 1))
@@ -56,10 +57,12 @@ class MatcherNetwork(nn.Module):
         self.encoder = encoder(widths)
         self.calibration = Calibration()
         self.local: LocalNetwork | None = LocalNetwork()
+        self.poses: PoseIdentifier | None = PoseIdentifier()
+        self.poses.load_state_dict(bundled_identifier(torch.device("cpu")).state_dict())
         self.register_load_state_dict_pre_hook(_without_missing_parts)  # type: ignore[no-untyped-call]
 
 
 def _without_missing_parts(network: MatcherNetwork, state: dict[str, Tensor], *_: object) -> None:
-    """A format 1 file has no local features, and fills only its other roles."""
-    if not any(name.startswith("local.") for name in state):
-        network.local = None
+    """A format 1 file has no local features or identifier of poses, and fills its other roles."""
+    for part in {"local", "poses"} - {name.partition(".")[0] for name in state}:
+        setattr(network, part, None)

@@ -109,6 +109,8 @@ class Sensor(NamedTuple):
     """(B, L): tones, which add to those of the leaves"""
     shares: Tensor
     """(B, 1 + T, L): how strongly each leaf shows its marks, and each texture"""
+    lines: Tensor
+    """(B, 1): the tone of the leaves' outlines, as in a drawing or a map"""
 
     @classmethod
     def draw(cls, dice: Dice) -> "Sensor":
@@ -119,7 +121,11 @@ class Sensor(NamedTuple):
         shares[:, 0] = dice.uniform(0, 1, _LABELS) ** dice.log_uniform(0.1, 3, 1)
         shares[:, -1] *= dice.chance(0.2, _LABELS)
         leaves = dice.normal(_LABELS) * dice.log_uniform(0.05, 1, 1).pow(dice.chance(0.3, 1))
-        return cls(leaves, marks * dice.uniform(0.3, 1.5, 1), shares)
+        is_drawn = dice.chance(0.2, 1)
+        plainness = dice.uniform(-0.3, 0.5, 1).clamp(min=0).where(is_drawn, 1)
+        shares[:, 1:] *= plainness[..., None]
+        lines = is_drawn * dice.normal(1).sign() * dice.uniform(1, 3, 1)
+        return cls(leaves * plainness, marks * dice.uniform(0.3, 1.5, 1), shares, lines)
 
     def other(self, dice: Dice, share: float) -> "Sensor":
         """For this share of the scenes, a sensor whose tones correlate anywhere from -1 to 1."""
@@ -130,7 +136,8 @@ class Sensor(NamedTuple):
         marks = self.marks * dice.normal(1).sign() * dice.log_uniform(0.4, 2, _LABELS)
         marks = marks.where(is_kept, fresh.marks).where(~is_same, self.marks)
         is_shared = dice.chance(0.4, 1 + _TEXTURES, 1) | is_same[..., None]
-        return Sensor(leaves, marks, self.shares.where(is_shared, fresh.shares))
+        lines = self.lines.where(is_same | dice.chance(0.7, 1), fresh.lines)
+        return Sensor(leaves, marks, self.shares.where(is_shared, fresh.shares), lines)
 
 
 class Site(NamedTuple):
@@ -165,7 +172,11 @@ class Site(NamedTuple):
             labels.flatten()[start:].index_select(0, places.flatten()).view(len(x), -1).long()
             for start in (0, SIDE**2)
         )
-        tones = torch.stack([sensor.leaves.gather(1, leaf), sensor.marks.gather(1, mark)], 1)
+        is_outline = (leaf.roll(1, 1) != leaf.roll(-1, 1)) | (
+            leaf.roll(x.shape[2], 1) != leaf.roll(-x.shape[2], 1)
+        )
+        painted = sensor.leaves.gather(1, leaf).addcmul_(is_outline.float(), sensor.lines)
+        tones = torch.stack([painted, sensor.marks.gather(1, mark)], 1)
         leaves, marks = functional.avg_pool2d(tones.unflatten(2, x.shape[1:]), 2).split(1, 1)
         own = leaf.view_as(x)[:, None, ::2, ::2].flatten(2).expand(-1, 1 + _TEXTURES, -1)
         shares = sensor.shares.gather(2, own).unflatten(2, shape)
@@ -179,7 +190,9 @@ class Site(NamedTuple):
 def photographed(tones: Tensor, dice: Dice, harshness: float | Tensor = 1.0) -> Tensor:
     """Tones as a camera gives them, in [0, 1]: a tone curve, shading, blur and grain."""
     shape = shape_of(tones)
-    images = (tones * dice.log_uniform(0.5, 2) + 0.7 * harshness * dice.normal(1, 1, 1)).sigmoid()
+    images = (
+        tones * dice.log_uniform(0.5, 2) ** harshness + 0.7 * harshness * dice.normal(1, 1, 1)
+    ).sigmoid()
     folded = (images * dice.uniform(3, 7) + dice.uniform(0, 2 * math.pi)).sin() / 2 + 0.5
     images = folded.where(dice.uniform(0, 1) < 0.12 * harshness, images)
     images = images * (0.25 * harshness * dice.uniform(0, 1) * dice.field(4, shape)).exp()

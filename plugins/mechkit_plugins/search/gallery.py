@@ -114,7 +114,7 @@ class SearchGallery:
             return
         sources = self.references.images[evidence.reference[chosen]]
         starts = evidence.params[chosen][:, None]
-        params = SearchEstimator(mechanism, retry=False)(sources, queries, starts).params[:, 0]
+        params = SearchEstimator(mechanism)(sources, queries, starts).params[:, 0]
         if mechanism.invertible:
             views = self._view(queries, params)
             in_span = self._spans.project(views)[:, 0].square().sum(2).gather(1, chosen[1][:, None])

@@ -6,11 +6,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.search.grid import Grid
-from mechkit.search.levels import Level
-from mechkit.search.refine import agreement, refine
-from mechkit.search.scan import significance
+from mechkit.alignment.direct import Level
+from mechkit.alignment.grid import Grid
+from mechkit.alignment.scan import significance
+from mechkit.alignment.solver import refine
 
+FINALISTS = 3
 RANGE_SLACK = 0.02
 """How far outside its range, as a share of it, an estimate still counts as inside."""
 
@@ -38,12 +39,17 @@ class Beam:
     def select(self, rows: Tensor) -> "Beam":
         return Beam(self.grid, self.unit[rows], self.scores[rows])
 
-    def replacing(self, rows: Tensor, other: "Beam") -> "Beam":
-        return Beam(
-            self.grid,
-            self.unit.index_copy(0, rows, other.unit),
-            self.scores.index_copy(0, rows, other.scores),
+    def join(self, other: "Beam") -> "Beam":
+        unit, scores = (
+            torch.cat([self.unit, other.unit], 1),
+            torch.cat([self.scores, other.scores], 1),
         )
+        return Beam(self.grid, unit, scores)
+
+    def padded(self, count: int) -> "Beam":
+        """With the last pose repeated, up to `count`."""
+        columns = torch.arange(count, device=self.unit.device).clamp(max=self.unit.shape[1] - 1)
+        return Beam(self.grid, self.unit[:, columns], self.scores[:, columns])
 
     def contenders(self) -> Tensor:
         """Which poses (B, K) are worth more work: no repeats, and none far behind the best."""
@@ -51,17 +57,11 @@ class Beam:
         wanted[:, 0] = True
         return wanted
 
-    def scored(
-        self, level: Level, wanted: Tensor | None = None, rows: Tensor | None = None
-    ) -> "Beam":
-        """Scored at this level. Of two equal fits, the one inside the ranges wins.
-
-        `rows` says which of the level's pairs these are, if they are not all of them.
-        """
+    def scored(self, level: Level, wanted: Tensor | None = None) -> "Beam":
+        """Scored at this level. Of two equal fits, the one inside the ranges wins."""
         wanted = torch.ones_like(self.scores, dtype=torch.bool) if wanted is None else wanted
         scores = torch.full_like(self.scores, -math.inf)
-        own = wanted.nonzero()[:, 0]
-        fit = agreement(level, own if rows is None else rows[own], self.unit[wanted])
+        fit = level.agreement(wanted.nonzero()[:, 0], self.unit[wanted])
         outside = ~self.grid.space.contains(self.params[wanted], RANGE_SLACK)
         scores[wanted] = significance(*fit.unbind(1)) * (1 - 0.1 * outside)
         return Beam(self.grid, self.unit, scores)

@@ -1,18 +1,21 @@
 """The global search of a matrix mechanism: every pose on a grid, against every shift."""
 
 import math
+from collections.abc import Callable
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mechkit.alignment.grid import Grid
+from mechkit.alignment.levels import inside
+from mechkit.alignment.prepare import MapPairs
+from mechkit.alignment.solver import match_matrices
 from mechkit.imaging import TINY, mean_side, pixel_centres, shape_of
 from mechkit.mechanisms.compose import Geometry
 from mechkit.mechanisms.matrix import locate, magnification, to_grid
-from mechkit.search.grid import Grid, sobol
-from mechkit.search.levels import GreyPairs, inside
-from mechkit.search.refine import match_matrices
+from mechkit.mechanisms.probes import sobol
 
 _MAX_POSES = 2048
 _MIN_OVERLAP = 0.25
@@ -40,7 +43,7 @@ class Scan:
     """(2,): how far the shifts can move a pose along x and y."""
 
     @classmethod
-    def plan(cls, geometry: Geometry, grid: Grid, pairs: GreyPairs, fineness: float) -> "Scan":
+    def plan(cls, geometry: Geometry, grid: Grid, pairs: MapPairs, fineness: float) -> "Scan":
         space, device = grid.space, pairs.targets.images.device
         source, target = pairs.sources.frame, pairs.targets.frame
         shifts = geometry.shifts(space)
@@ -57,7 +60,7 @@ class Scan:
         side = fineness * min(max(16, 10 * mean_side(target) / footprint), 48)
         return cls(geometry, grid, side, poses.to(device), is_shift.to(device), reach.to(device))
 
-    def best(self, pairs: GreyPairs, count: int) -> Tensor:
+    def best(self, pairs: MapPairs, count: int) -> Tensor:
         """The best distinct poses (B, count, P) of each pair."""
         frame = pairs.targets.frame
         factor = min(1, self.side / mean_side(frame))
@@ -76,26 +79,37 @@ class Scan:
         matrices = self.geometry.matrix(self.poses)
         points = pixel_centres(shape, frame, targets.device)
         spots, _ = locate(to_grid(matrices, pairs.sources.frame), points)
-        groups = [(pairs.sources.at(f), rows) for f, rows in pairs.source_factors(factor, matrices)]
+        groups = list(pairs.source_factors(factor, matrices))
         covered = torch.empty_like(spots[:, 0])
-        for sources, rows in groups:
-            covered[rows] = inside(spots[rows], shape_of(sources))
-        in_frame = shifted(torch.ones_like(targets[:1]))[0]
+        for own, rows in groups:
+            covered[rows] = inside(spots[rows], shape_of(pairs.sources.at(own)))
+        valid, in_frame = pairs.targets.valid(factor), shifted(torch.ones_like(targets[:1]))[0]
+
+        def posed(level: Callable[[float], Tensor | None], part: slice) -> Tensor:
+            views = targets.new_ones(len(targets[part]), *covered.shape)
+            for own, rows in groups:  # the batch goes in as channels: it shares one grid
+                if (images := level(own)) is not None:
+                    views[:, rows] = functional.grid_sample(
+                        images[part].transpose(0, 1), spots[None, rows].mT, align_corners=False
+                    )[0]
+            return views
 
         values = points.shape[1] * (len(matrices) + len(shifts)) + len(matrices) * len(shifts)
-        piece = max(1, _VALUES_AT_ONCE * (1 if targets.is_cpu else 64) // values)
+        chunk = max(1, _VALUES_AT_ONCE * (1 if targets.is_cpu else 64) // values)
         tops = []
-        for start in range(0, len(targets), piece):
-            part = slice(start, start + piece)
-            views = targets.new_empty(len(targets[part]), *covered.shape)
-            for sources, rows in groups:  # the batch goes in as channels: it shares one grid
-                views[:, rows] = functional.grid_sample(
-                    sources[part].transpose(0, 1), spots[None, rows].mT, align_corners=False
-                )[0]
-            if pairs.on_paper:
+        for start in range(0, len(targets), chunk):
+            part = slice(start, start + chunk)
+            views = posed(pairs.sources.at, part)
+            if pairs.unbounded:
                 scores = _cosines(views, targets[part], shifted(targets[part]))
             else:
-                scores = _masked_correlations(views, covered, shifted(targets[part]), in_frame)
+                ours = (
+                    covered
+                    if pairs.sources.mask is None
+                    else covered * posed(pairs.sources.valid, part)
+                )
+                theirs = in_frame if valid is None else shifted(valid[part])
+                scores = _masked_correlations(views, ours, shifted(targets[part]), theirs)
             tops.append(scores.flatten(1).topk(min(12 * count, scores[0].numel())))
 
         scores, index = (torch.cat(column) for column in zip(*tops, strict=True))
@@ -119,7 +133,7 @@ class Scan:
 
 
 def _cosines(views: Tensor, targets: Tensor, shifted: Tensor) -> Tensor:
-    """Views (B, A, N) of ink against shifted targets (B, N, S)."""
+    """Unbounded views (B, A, N) against shifted targets (B, N, S)."""
     lengths = views.norm(dim=2, keepdim=True) * targets.flatten(1).norm(dim=1)[:, None, None]
     return torch.div(views @ shifted, lengths + TINY)
 
@@ -128,7 +142,7 @@ def _masked_correlations(
     views: Tensor, covered: Tensor, shifted: Tensor, in_frame: Tensor
 ) -> Tensor:
     """The same for whole scenes, each pose and shift judged only where both images have pixels."""
-    overlap = covered @ in_frame
+    overlap, shifted = covered @ in_frame, shifted if in_frame.ndim == 2 else shifted * in_frame
     area = overlap.clamp(min=1)
     masked = views * covered
     view_sum, target_sum = masked @ in_frame, covered @ shifted
@@ -138,5 +152,5 @@ def _masked_correlations(
     product = (masked @ shifted).addcmul_(view_sum, target_mean, value=-1)
     floor = 1e-3 * area  # the images have unit variance; a flat patch matches nothing
     scores = product.mul_(view_energy.add_(floor).mul_(target_energy.add_(floor)).rsqrt_())
-    enough = overlap >= _MIN_OVERLAP * covered.sum(1, keepdim=True).clamp(min=16)
-    return significance(scores, overlap / len(in_frame)).masked_fill_(~enough, -1e3)
+    enough = overlap >= _MIN_OVERLAP * covered.sum(-1, keepdim=True).clamp(min=16)
+    return significance(scores, overlap / in_frame.shape[-2]).masked_fill_(~enough, -1e3)

@@ -58,7 +58,7 @@ def _cleanings(
 
 def without_clutter(ink: Tensor) -> Tensor:
     """Signed ink (B, C, H, W) with whatever is surely stray set to zero."""
-    if min(shape_of(ink)) < _SMALLEST_SIDE:
+    if min(shape_of(ink)) < _SMALLEST_SIDE or not len(ink):
         return ink
     strength = ink.abs()
     sure = ([way.pixels for way in ways if not way.doubt][-1] for ways in cleanings(strength))

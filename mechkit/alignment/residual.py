@@ -7,17 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit.imaging import TINY, smooth
-from mechkit.search.levels import Level
-from mechkit.search.refine import in_pieces
+from mechkit.alignment.direct import Level
+from mechkit.imaging import TINY, shape_of, smooth
+from mechkit.mechanisms.points import lattice, sample
 
 _FINE, _COARSE = 0.7, 3.0
 _NOISE_IN_DETAIL = 0.4  # the energy that noise adds to the detail, for each unit in the grain
+_ANGLES = 60
 _MOST_NOISE = 0.5  # or any two grainy textures would match
-_ENOUGH_FOR_DIRECTIONS = 80**2
-_BLOCK = 4
-_BOLD = 0.07  # of the whole image's contrast
-_FEW_BLOCKS = 50
 
 
 class Residual(NamedTuple):
@@ -28,13 +25,13 @@ class Residual(NamedTuple):
     """The part of the error that noise accounts for."""
     area: Tensor
     """How many pixels carry the detail."""
-    lopsided: Tensor
-    """In large images, how much worse the error is along one direction than across it."""
+    explained: Tensor
+    """The share of the target's detail that lies in the overlap."""
 
     @property
     def misfit(self) -> Tensor:
         """The error that there would be with no noise."""
-        excess = self.error.maximum(self.lopsided) - self.noise
+        excess = self.error - self.noise
         return (excess.clamp(min=0) / (1 - self.noise)).clamp(max=2)
 
 
@@ -55,53 +52,17 @@ def residual(level: Level, rows: Tensor, unit: Tensor) -> Residual:
             for band in (detail, grain)
         )
         noise = (_NOISE_IN_DETAIL * noise).clamp(max=_MOST_NOISE)
-        lopsided = torch.zeros_like(error)
-        if weight.shape[1] >= _ENOUGH_FOR_DIRECTIONS:
-            both = (gain * detail[:, 0], detail[:, 1], weight)
-            lopsided = _lopsidedness(*(x.unflatten(1, level.shape) for x in both))
+        slopes = (
+            images[:, 1].diff(dim=2)[..., 1:].square()
+            + images[:, 1].diff(dim=3)[..., 1:, :].square()
+        )
+        explained = (slopes * mask[:, 0, :, 1:, 1:]).sum((1, 2, 3)) / (slopes.sum((1, 2, 3)) + TINY)
         shared = (weight * detail[:, 0] * detail[:, 1]).abs()
         area = shared.sum(1).square() / (shared.square().sum(1) + TINY**2)
         # With no detail to compare, nothing is explained.
-        return torch.stack([error.where(ours * theirs > TINY, 1), noise, area, lopsided], 1)
+        return torch.stack([error.where(ours * theirs > TINY, 1), noise, area, explained], 1)
 
-    return Residual(*in_pieces(level, measure, rows, unit).unbind(1))
-
-
-def _lopsidedness(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
-    """The error in the direction that fits worst, as far as it exceeds that in the best.
-
-    Any two pages of text share their lines, and differ only along them.
-    """
-
-    def structure(images: Tensor) -> Tensor:
-        slopes = torch.stack(torch.gradient(images, dim=(2, 3)), 1).flatten(2)
-        return (slopes * weight.flatten(1)[:, None]) @ slopes.mT
-
-    energy = structure(first) + structure(second) + TINY * torch.eye(2, device=first.device)
-    ratio = torch.linalg.solve_ex(energy, structure(first - second)).result
-    (a, b), (c, d) = (row.unbind(1) for row in ratio.unbind(1))
-    return torch.sqrt(((a - d).square() + 4 * b * c).clamp(min=0))  # between its eigenvalues
-
-
-def contradiction(level: Level, rows: Tensor, unit: Tensor) -> Tensor:
-    """Of the small blocks where both images have bold detail, the share (M,) that disagree.
-
-    Noise, and detail that one image lacks, as in a blurred copy or an empty form, do not count.
-    """
-
-    def measure(rows: Tensor, unit: Tensor) -> Tensor:
-        *both, weight = (x.unflatten(1, level.shape) for x in level.predict(rows, unit)[:3])
-        means, spreads, is_bold = [], [], functional.avg_pool2d(weight, _BLOCK) == 1
-        for images in both:
-            means.append(mean := functional.avg_pool2d(images, _BLOCK))
-            spreads.append((functional.avg_pool2d(images.square(), _BLOCK) - mean.square()).sqrt())
-            contrast = mean.amax((2, 3), keepdim=True) - mean.amin((2, 3), keepdim=True)
-            is_bold &= spreads[-1] > _BOLD * contrast
-        shared = functional.avg_pool2d(both[0] * both[1], _BLOCK) - means[0] * means[1]
-        disagrees = is_bold & (shared < 0.6 * spreads[0] * spreads[1])
-        return disagrees.sum((1, 2, 3)) / (is_bold.sum((1, 2, 3)) + _FEW_BLOCKS)
-
-    return in_pieces(level, measure, rows, unit)
+    return Residual(*level.in_chunks(measure, rows, unit).unbind(1))
 
 
 def repetition(images: Tensor) -> Tensor:
@@ -118,3 +79,24 @@ def repetition(images: Tensor) -> Tensor:
     is_peak = alike == functional.max_pool2d(alike, 3, 1, 1)
     is_peak[:, len(down) // 2, len(across) // 2] = False
     return torch.amax(alike * is_peak / (down[:, None] * across), (1, 2))
+
+
+def symmetry(images: Tensor, turns: float) -> Tensor:
+    """How well (B,) the detail of each image matches itself when turned about its centroid.
+
+    `turns` is the share of a whole turn that poses may differ by.
+    """
+    shape = shape_of(images)
+    detail = smooth(images, 1.5 * _FINE) - smooth(images, _COARSE)
+    energy = detail.square().flatten(1)
+    centre = lattice(shape, shape, images) @ functional.normalize(energy, 1)[..., None]
+    # Faint detail counts nearly as much, or a round rim would hide all that lies within it.
+    detail = detail / (detail.abs() + 0.5 * energy.mean(1).sqrt().view(-1, 1, 1, 1) + TINY)
+    radii = torch.linspace(0.05, 0.5, 12, device=images.device)[:, None] * min(shape)
+    angles = torch.arange(_ANGLES, device=images.device) * (2 * math.pi / _ANGLES)
+    ring = torch.stack([radii * angles.cos(), radii * angles.sin()]).flatten(1)
+    polar = sample(detail, centre + ring, shape).view(len(images), -1, _ANGLES)
+    power = (torch.view_as_real(torch.fft.rfft(polar)).square().sum(3) * radii).sum(1)
+    alike: Tensor = torch.fft.irfft(power, _ANGLES)
+    last = round(_ANGLES * min(0.5, max(0.1, 0.75 * turns)))
+    return torch.amax(alike[:, _ANGLES // 12 : last + 1], 1) / (alike[:, 0] + TINY)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import attrs
 from torch import Tensor, nn
 
+from mechkit.alignment.pipeline import SearchEstimator
 from mechkit.data.sets import ImageSet
 from mechkit.host import get_mechanism
 from mechkit.imaging import smooth, standardised
 from mechkit.interfaces import Learner, Roles, Stage, Task
 from mechkit.mechanisms.base import Transformation
-from mechkit.search.estimator import SearchEstimator
 
 
 def pixel_embedding(images: Tensor) -> Tensor:

@@ -5,12 +5,26 @@ import functools
 import torch
 from torch import Tensor
 
-from mechkit.imaging import resize, scaled_shape, shape_of
+from mechkit.imaging import pixel_centres, resize, scaled_shape, shape_of, smooth
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE
-from mechkit.search.grid import probe_images, sobol
+from mechkit.mechanisms.points import lattice, sample
 
 RESOLUTION_TOLERANCE = 0.012
+_PROBES = 64
+
+
+def sobol(count: int, dimensions: int) -> Tensor:
+    """Evenly spread points in the unit cube, the same on every call."""
+    return torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0).draw(count)
+
+
+def probe_images() -> Tensor:
+    """Smooth colour blobs on black, the same on every call."""
+    shape = DECLARED_SIDE, DECLARED_SIDE
+    white = torch.randn(_PROBES, 3, *shape, generator=torch.Generator().manual_seed(0))
+    radius = pixel_centres(shape, shape, white.device)[:2].norm(dim=0).view(shape)
+    return torch.sigmoid(8 * smooth(white, 2.0)) * torch.sigmoid((11 - radius) / 3)
 
 
 @functools.lru_cache(maxsize=64)
@@ -47,3 +61,18 @@ def follows_resolution(mechanism: Mechanism) -> bool:
     """Whether a search may work on reduced images: not if a length is fixed in pixels."""
     params = mechanism.space.from_unit(sobol(16, len(mechanism.space)))
     return resolution_gap(mechanism, probe_images()[:16], params) <= RESOLUTION_TOLERANCE / 2
+
+
+@functools.lru_cache(maxsize=64)
+@torch.no_grad()
+def has_point_map(mechanism: Mechanism) -> bool:
+    """Whether each part leaves points in place, or moves them and does nothing else."""
+
+    def only_moves(part: Mechanism) -> bool:
+        images, params = probe_images()[:16], part.space.from_unit(sobol(16, len(part.space)))
+        shape = shape_of(images)
+        spots = part.point_map(params, shape)(lattice(shape, shape, images))
+        gaps = sample(images, spots, shape).view_as(images) - part.apply(images, params)
+        return bool(gaps.abs().mean() < 0.02 * images.mean())
+
+    return all(part.in_place or only_moves(part) for part in mechanism.parts)

@@ -1,0 +1,91 @@
+"""The attempts that a pair gets until one is sure, cheapest first."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mechkit.alignment.beam import Beam
+from mechkit.alignment.grid import NEAR
+from mechkit.alignment.matching import SIDE
+from mechkit.alignment.overlays import without_overlay
+from mechkit.alignment.prepare import MapPairs
+from mechkit.alignment.problem import Problem
+from mechkit.alignment.proposers import Matching, by_estimator, by_scan
+from mechkit.alignment.shifts import by_shift
+from mechkit.host import registry
+from mechkit.imaging import mean_side
+
+_TURNS = 0, 30, 60
+_UPRIGHT_STRETCHES = (2, 0), (2, 90)
+_STRETCHES = *_UPRIGHT_STRETCHES, (2, 45), (2, 135)
+
+
+class Attempt(NamedTuple):
+    propose: Callable[[Problem, MapPairs], Beam | None]
+    show: Callable[[MapPairs], tuple[Tensor, MapPairs]] | None = None
+    """From the grey pairs to the rows that it suits, and the maps that it compares."""
+    is_final: bool = False
+    """Whether its poses stand as they are proposed."""
+
+    @property
+    def matches(self) -> bool:
+        return isinstance(self.propose, Matching)
+
+
+_LIKELY_MATCHES = [
+    Attempt(Matching((0,))),
+    Attempt(Matching((0,), _TURNS[1:])),
+    Attempt(Matching((0,), side=SIDE / 1.75)),
+    Attempt(Matching((-1, 1), _TURNS)),
+    Attempt(Matching((-1, 0, 1), stretches=_UPRIGHT_STRETCHES, quarters=(0,))),
+    Attempt(Matching((-1, 0, 1), side=2 * SIDE, quarters=(0,))),
+    Attempt(Matching((-1, 0, 1), (-25, 25), side=2 * SIDE, quarters=(0,))),
+    Attempt(Matching((-4, -3, -2, 2, 3, 4), _TURNS)),
+]
+_OBLIQUE_MATCHES = [
+    Attempt(Matching((-2, -1, 0, 1, 2), stretches=((4, 0), (4, 90)), quarters=(0,))),
+    Attempt(Matching((-1, 0, 1), _TURNS, _STRETCHES)),
+]
+
+
+def attempts_for(problem: Problem) -> list[Attempt]:
+    plugins, grid = registry(), problem.grid
+    scans = [Attempt(by_scan)]
+    if problem.geometry:
+        own = [
+            Attempt(by_scan, functools.partial(MapPairs.through, features=f))
+            for f in plugins.every("feature")
+        ]
+        thorough = functools.partial(by_scan, thorough=True)
+        scans = [*own, *scans]
+        if grid.distorting and not problem.is_large:
+            scans += [attempt._replace(propose=thorough) for attempt in scans]
+        scans.append(Attempt(by_scan if problem.is_large else thorough, MapPairs.whitened))
+    built = (source.build(problem.mechanism) for source in plugins.every("estimator"))
+    others = [
+        Attempt(functools.partial(by_estimator, estimator)) for estimator in built if estimator
+    ]
+    if problem.is_large:
+        return [
+            Attempt(Matching((0,)), without_overlay),
+            *_LIKELY_MATCHES[:2],
+            Attempt(by_shift),
+            *_LIKELY_MATCHES[2:],
+            *scans,
+            *_OBLIQUE_MATCHES,
+            *others,
+        ]
+    is_beyond_scan = any(
+        steps > 2 * NEAR and not p.period for p, steps in zip(grid.space, grid.steps, strict=True)
+    )
+    return [
+        *scans,
+        *(
+            _LIKELY_MATCHES[:3]
+            if problem.can_match and is_beyond_scan and mean_side(problem.motion.target) > SIDE / 4
+            else ()
+        ),
+        *others,
+    ]

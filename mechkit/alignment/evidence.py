@@ -1,0 +1,105 @@
+"""Score: what the images say of a pose, whoever proposed it, for the identifier to weigh."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mechkit.alignment.beam import RANGE_SLACK, Beam
+from mechkit.alignment.direct import Level
+from mechkit.alignment.prepare import MapPairs
+from mechkit.alignment.problem import DIRECT_SIDE, Problem
+from mechkit.alignment.pyramid import WhitenedPyramid
+from mechkit.alignment.residual import Residual, repetition, residual, symmetry
+from mechkit.alignment.tracker import Tracked, Tracking
+from mechkit.alignment.tracking import Tracks
+from mechkit.alignment.uncertainty import Overlap, Posterior
+from mechkit.imaging import TINY, mean_side
+from mechkit.mechanisms.motion import determinant
+
+_RESAMPLING = 0.003  # the error that a change of resampler alone can cause
+
+
+def gather(
+    problem: Problem,
+    pairs: MapPairs,
+    level: Level,
+    posterior: Posterior,
+    overlap: Overlap,
+    rivals: Beam,
+    tracking: Tracking | None,
+) -> dict[str, Tensor]:
+    """Each measure (B,) by name, scaled to vary by about 1."""
+    unit, space = posterior.unit, problem.grid.space
+    best = residual(level, torch.arange(len(unit), device=unit.device), unit)
+    pixel = mean_side(problem.motion.target) / level.side
+    distances = overlap.distances(rivals.unit)
+    is_rival = (distances > 1.5 * pixel) & space.contains(rivals.params, RANGE_SLACK)
+    # The winner, moved where it is least constrained, is a rival too.
+    poses = torch.cat([rivals.unit, posterior.loosest(1.5 * pixel)[:, None]], 1)
+    contests = torch.cat([is_rival, (posterior.spread > 0)[:, None]], 1)
+    one = torch.ones_like(best.error)
+    can_repeat = problem.grid.shifts and not pairs.unbounded
+    turns = max((p.high - p.low) / p.period if p.period else 0 for p in space)
+    scenes = pairs.targets.at(DIRECT_SIDE / mean_side(pairs.targets.frame))
+    found = {
+        "fit": -(best.misfit + _RESAMPLING).log() / 2,
+        "exactness": -(best.error + _RESAMPLING).log() / 2,
+        "area": (best.area + 1).log() - 5,
+        "explained": 3 * (best.explained - 1) * (not pairs.unbounded),
+        "lead": (2 * _lead(level, best, poses, contests)).asinh().clamp(-3, 4),
+        "repetition": -(1.05 - repetition(scenes).clamp(max=1)).log() if can_repeat else 0 * one,
+        "symmetry": -(1.05 - symmetry(scenes, turns).clamp(0, 1)).log() if turns else 0 * one,
+        "spread": (posterior.spread / problem.tolerance).clamp(0.01, 3).log() / 2,
+        "unbounded": one * pairs.unbounded,
+        "whitened": one * isinstance(pairs.targets, WhitenedPyramid),
+        "freedom": (
+            problem.grid.free(problem.grid.distorting, unit.device) & ~posterior.is_dropped
+        ).sum(1)
+        / 2,
+        "side": one * math.log(level.side / 64),
+    }
+    if tracking:
+        support = tracking.coarse.support
+        second = (rivals.scores * (is_rival & (distances > 3 * pixel))).amax(1)
+        still = overlap.distances(problem.grid.still_pose(unit.device)[None, None])[:, 0]
+        found |= {
+            **_cells("coarse", tracking.coarse),
+            **_cells("fine", tracking.fine),
+            "contradiction": _contradiction(tracking.patches.tracks),
+            "margin": 3 * (1 - second / (support + TINY)).clamp(-0.3, 0.7),
+            # Pixels can speak of a tie only as far as they agree at all.
+            "tie": 4 * (2 - 2 * found["lead"]).sigmoid() * (1 - best.misfit).clamp(min=0).square(),
+            "stillness": (-still / pixel).exp(),
+        }
+    return {name: value.expand_as(one).nan_to_num(0, 0, 0) for name, value in found.items()}
+
+
+def _lead(level: Level, best: Residual, poses: Tensor, is_rival: Tensor) -> Tensor:
+    """How much worse the best rival fits, in units of what chance could make up."""
+    errors = torch.full_like(poses[..., 0], 10.0)
+    if len(rows := is_rival.nonzero()[:, 0]):
+        errors[is_rival] = residual(level, rows, poses[is_rival]).error
+    chance = (best.error - best.noise).clamp(min=0) + 0.1 * best.noise + _RESAMPLING
+    return (errors.amin(1) - best.error) / chance
+
+
+def _mean(values: Tensor, weight: Tensor) -> Tensor:
+    return (values * weight).sum() / (weight.sum() + 1)
+
+
+def _cells(name: str, state: Tracked) -> dict[str, Tensor]:
+    tracks, agreement = state.tracks, state.agreement
+    # Any two edges can be laid on each other, so a match that is sure both ways says more.
+    corners = tracks.texture * determinant(tracks.matches.across).square() * tracks.prominence
+    return {
+        f"{name} corners": 4 * _mean(agreement, 40 * corners.clamp(min=0)) - 2,
+        f"{name} sharpness": (tracks.sharpness.clamp(min=0) + 0.005).log() + 2.5,
+        f"{name} share": 4 * _mean(agreement, tracks.texture) - 2,
+        f"{name} count": ((agreement * tracks.texture).sum() + 1).log() - 5,
+    }
+
+
+def _contradiction(tracks: Tracks) -> Tensor:
+    """Detail that one image lacks, as in a blurred copy or an empty form, contradicts nothing."""
+    return 4 * _mean((10 * (0.7 - tracks.likeness)).sigmoid(), tracks.prominence.square()) - 2

@@ -1,0 +1,189 @@
+"""Propose poses for one pair from nearest neighbours among local features.
+
+The features bear a small turn, zoom and stretch. Each hypothesis undoes a larger one on one image.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit.alignment.prepare import MapPairs
+from mechkit.alignment.pyramid import Pyramid
+from mechkit.alignment.ransac import coherent, consensus
+from mechkit.alignment.tracking import CELL, CONTRAST
+from mechkit.imaging import Shape, mean_side, shape_of
+from mechkit.interfaces import LocalFeatures
+from mechkit.mechanisms.points import lattice, sample, within
+from mechkit.runtime import mixed_precision
+
+SIDE = 176
+ZOOM_STEP = 1.5
+_MOST_ENLARGED = 2.0
+_VALUES_AT_ONCE = 2**20
+
+
+class Hypothesis(NamedTuple):
+    """How the target may differ from the source, once both have one mean side."""
+
+    zoom: float = 1.0
+    turn: float = 0.0
+    """Degrees, under 90. The other quarters come free."""
+    stretch: float = 1.0
+    direction: float = 0.0
+    """Of the stretch, in degrees."""
+    side: float = SIDE
+    """That mean side."""
+
+
+class View(NamedTuple):
+    """An image's features under a linear map."""
+
+    features: Tensor
+    """(D, H, W)"""
+    valid: Tensor
+    """(H, W)"""
+    to_image: Tensor
+    """(2, 2): from cells about the view's centre to the image's pixels."""
+    cell: float
+    """The mean side of a cell, in those pixels."""
+
+
+class Consensus(NamedTuple):
+    """Matches (2, N), of which one affine map explains the `inliers` (N,)."""
+
+    size: float
+    source: Tensor
+    target: Tensor
+    inliers: Tensor
+    source_cell: float
+    target_cell: float
+
+    def reversed(self) -> "Consensus":
+        return Consensus(
+            self.size, self.target, self.source, self.inliers, self.target_cell, self.source_cell
+        )
+
+
+def _rotation(degrees: float) -> Tensor:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return torch.tensor([[cos, sin], [-sin, cos]])
+
+
+def _view(
+    images: Pyramid,
+    features: LocalFeatures,
+    side: float,
+    turn: float,
+    stretch: float,
+    direction: float,
+) -> View:
+    factor, (height, width) = side / mean_side(images.frame), images.frame
+    axes = _rotation(direction)
+    to_view = (
+        _rotation(turn)
+        @ axes
+        @ torch.tensor([stretch**-0.5, stretch**0.5]).diag()
+        @ axes.T
+        * factor
+    )
+    across, down = (to_view.abs() @ torch.tensor([width, height]).float() / 8).round().tolist()
+    shape: Shape = 8 * max(2, int(down)), 8 * max(2, int(across))
+    to_image = torch.linalg.inv(to_view).to(images.images.device)
+    level = images.near(1.1 * factor)
+    spots = to_image @ lattice(shape, shape, to_image)
+    pixels = sample(images.at(level), spots, images.frame, "border").view(1, 1, *shape)
+    maps = features(CONTRAST * pixels)[0]
+    centres = to_image @ lattice(shape_of(maps), shape, to_image)
+    valid = within(centres, images.frame)
+    if (mask := images.valid(level)) is not None:
+        valid &= sample(mask, centres, images.frame)[:, 0] > 0.5
+    return View(maps, valid.view(shape_of(maps)), to_image * CELL, CELL / factor)
+
+
+def _nearest(queries: View, keys: View, quarters: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """Every second cell of the queries (2, H, W), and its nearest key (Q, 2, H, W) after each
+    quarter turn, with the margin (Q, H, W) of that over all keys but its neighbours."""
+    cells, places = (
+        lattice(shape_of(v.valid), shape_of(v.valid), v.features)[0] for v in (queries, keys)
+    )
+    cells = cells.unflatten(1, queries.valid.shape)[:, ::2, ::2]
+    own = (queries.features * queries.valid)[:, ::2, ::2].flatten(1).T.unflatten(1, (-1, 4))
+    turned = torch.stack([own.roll(quarter, 2).flatten(1) for quarter in quarters])
+    others = (keys.features * keys.valid).flatten(1)
+    profiles = []
+    for part in turned.flatten(0, 1).split(
+        max(1, _VALUES_AT_ONCE * (1 if turned.is_cpu else 64) // others.shape[1])
+    ):
+        with mixed_precision(part.device):
+            alike = (part @ others).unflatten(1, keys.valid.shape)
+        # A maximum is much faster than its index, and positive floats are ordered as their bits.
+        bits = alike.view(torch.int16 if alike.itemsize == 2 else torch.int32)
+        profiles.append([bits.amax(axis).view(alike.dtype).float() for axis in (2, 1)])
+    index, margins = [], []
+    for profile in map(torch.cat, zip(*profiles, strict=True)):
+        top, place = profile.max(1, keepdim=True)
+        is_near = (torch.arange(profile.shape[1], device=top.device) - place).abs() <= 2
+        index.append(place[:, 0])
+        margins.append(top[:, 0] - profile.masked_fill(is_near, 0).amax(1))
+    found = places[:, index[0] * keys.valid.shape[1] + index[1]].view(2, -1, *cells.shape[1:])
+    return cells, found.transpose(0, 1), torch.minimum(*margins).view_as(found[0])
+
+
+def _consensuses(queries: View, keys: View, quarters: Sequence[int]) -> list[Consensus]:
+    """From the queries' image, as the source, to that of the keys."""
+    cells, found, margins = _nearest(queries, keys, quarters)
+    turns = torch.stack([_rotation(90 * quarter) for quarter in quarters]).to(cells.device)
+    turned = (turns @ cells.flatten(1)).view_as(found)
+    chosen, weight = coherent(found - turned, margins)
+    ours, theirs = (x.flatten(2).take_along_dim(chosen[:, None], 2) for x in (turned, found))
+    inliers = consensus(ours, theirs, weight)
+    sizes = (inliers * weight[:, None]).sum(2) * (inliers.sum(2) >= 4)
+    sources, targets = queries.to_image @ turns.mT @ ours, keys.to_image @ theirs
+    return [
+        Consensus(size, sources[turn], targets[turn], inliers[turn, model], queries.cell, keys.cell)
+        for turn, both in enumerate(sizes.tolist())
+        for model, size in enumerate(both)
+        if size > 0
+    ]
+
+
+def under(
+    pairs: MapPairs, features: LocalFeatures, hypothesis: Hypothesis, quarters: Sequence[int]
+) -> list[Consensus]:
+    """The image that shows less gets the smaller view: it is undone, and asks the other."""
+    zoom, turn, stretch, direction, side = hypothesis
+    is_closer = zoom > 1
+    small, large = (pairs.targets, pairs.sources) if is_closer else (pairs.sources, pairs.targets)
+    ratio = zoom if is_closer else 1 / zoom
+    side = side / ZOOM_STEP ** min(2, math.ceil(math.log(ratio, ZOOM_STEP) / 2 - 0.01))
+    side = min(side, _MOST_ENLARGED * small.side, _MOST_ENLARGED * large.side / ratio)
+    shown = (
+        (small, (round(side), turn, stretch, direction)),
+        (large, (round(side * ratio), 0, 1, 0)),
+    )
+    queries, keys = (
+        images.kept((features, way), functools.partial(_view, images, features, *way))
+        for images, way in shown
+    )
+    return [one.reversed() if is_closer else one for one in _consensuses(queries, keys, quarters)]
+
+
+def leading(found: Iterable[Consensus], count: int) -> list[Consensus]:
+    """The largest, down to half the size of the first."""
+    ranked = sorted(found, key=lambda one: -one.size)[:count]
+    return [one for one in ranked if one.size >= ranked[0].size / 2]
+
+
+def patch_features(images: Tensor) -> Tensor:
+    """`LocalFeatures` with nothing learned: the normalised 16x16 px around each cell."""
+    padded = functional.pad(functional.avg_pool2d(images, 2), (3, 3, 3, 3), "replicate")
+    patches = padded[:, 0].unfold(1, 8, 2).unfold(2, 8, 2)
+    quadrants = [patches.rot90(-turn, (3, 4))[..., :4, :4] for turn in range(4)]
+    cells = torch.stack(quadrants, -1).flatten(3)
+    cells = functional.normalize(cells - cells.mean(3, keepdim=True), dim=3, eps=1e-3)
+    return cells.permute(0, 3, 1, 2)

@@ -1,0 +1,169 @@
+"""Prepare: pixels and masks become pyramids of what the other stages compare."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit.alignment.pyramid import Pyramid, WhitenedPyramid
+from mechkit.imaging import (
+    mean_side,
+    reduced,
+    reductions,
+    resize,
+    scaled_shape,
+    shape_of,
+    smooth,
+    with_channels,
+)
+from mechkit.interfaces import Features
+from mechkit.mechanisms.matrix import magnification
+
+_FINEST = 2048
+_MOST_DENOISED = 160  # a pyramid averages the noise of larger images away
+
+
+@attrs.frozen
+class Prepared:
+    """A batch of images, as they came and in grey of unit variance."""
+
+    colour: Pyramid
+    grey: Pyramid
+    axis: Tensor | None
+    """(B, 1, C): the colour axis that the grey lies along."""
+
+    @classmethod
+    def of(
+        cls, images: Tensor, mask: Tensor | None = None, like: "Prepared | None" = None
+    ) -> "Prepared":
+        """A target takes the axis of its source, `like`."""
+        frame, images = shape_of(images), reduced(images, _FINEST)
+        if mask is not None:
+            mask = resize(mask.to(images.dtype), shape_of(images))
+            images = _inpainted(images, mask)
+        grey, axis = images, None
+        if images.shape[1] > 1:
+            axis = _principal_axis(images) if like is None or like.axis is None else like.axis
+            grey = (axis @ images.flatten(2)).unflatten(2, shape_of(images))
+        grey = _without_spikes(grey)
+        grey = unit_energy(grey - grey.mean((2, 3), keepdim=True))
+        return cls(Pyramid(images, frame, mask), Pyramid(grey, frame, mask), axis)
+
+
+def _inpainted(images: Tensor, mask: Tensor) -> Tensor:
+    """Push-pull interpolation fills what is masked, so that the mask leaves no edge."""
+    shape = shape_of(images)
+    if max(shape) <= 2:
+        return images
+    half = scaled_shape(shape, 0.5)
+    weight = resize(mask, half)
+    coarse = resize(images * mask, half) / weight.clamp(min=1e-6)
+    return resize(_inpainted(coarse, (4 * weight).clamp(max=1)), shape).lerp(images, mask)
+
+
+def _principal_axis(images: Tensor) -> Tensor:
+    """The colour axis that varies most, so that hue alone is visible too, by power iteration."""
+    stride = max(1, min(shape_of(images)) // 64)
+    pixels = images[..., ::stride, ::stride].flatten(2)
+    pixels = pixels - pixels.mean(2, keepdim=True)
+    spread = pixels @ pixels.mT
+    for _ in range(4):
+        spread = functional.normalize(spread.flatten(1), eps=1e-30).view_as(spread)
+        spread = spread @ spread
+    # Of the two directions, the one in which green, red and blue count in that order.
+    start = 0.3 * spread[:, :1] + 0.6 * spread[:, 1:2] + 0.1 * spread[:, 2:]
+    return functional.normalize(start, dim=2)
+
+
+def _without_spikes(images: Tensor) -> Tensor:
+    """A hot pixel is cut down, or it would be all the contrast that there is."""
+    stride = max(1, min(shape_of(images)) // 64)
+    values = images[..., ::stride, ::stride].flatten(2)
+    high, low = (
+        values.topk(2 + values.shape[2] // 1000, 2, way).values[..., -1:, None]
+        for way in (True, False)
+    )
+    room = (4 * (high - low)).where(high > low, torch.inf)
+    return images.clamp(low - room, high + room)
+
+
+def unit_energy(images: Tensor) -> Tensor:
+    energy: Tensor = images.norm(dim=(2, 3), keepdim=True) / mean_side(shape_of(images))
+    return images / energy.clamp(min=1e-9)
+
+
+@attrs.frozen
+class MapPairs:
+    """One feature map for each image of some pairs."""
+
+    sources: Pyramid
+    targets: Pyramid
+    unbounded: bool = False
+    """Whether the maps are zero beyond their frames, and not unknown."""
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def device(self) -> torch.device:
+        return self.targets.images.device
+
+    def each(self, change: Callable[[Pyramid], Pyramid]) -> "MapPairs":
+        return MapPairs(change(self.sources), change(self.targets), self.unbounded)
+
+    def select(self, rows: Tensor) -> "MapPairs":
+        return self.each(lambda pyramid: pyramid.select(rows))
+
+    def through(self, features: Features) -> tuple[Tensor, "MapPairs"]:
+        """The rows that a plugin's features suit, and their maps."""
+        both = self.sources, self.targets
+        rows, *maps = features(*(p.at(p.near(1024 / mean_side(p.frame))) for p in both))
+        sources, targets = (
+            Pyramid(
+                unit_energy(own),
+                p.frame,
+                None if p.mask is None else resize(p.mask[rows], shape_of(own)),
+            )
+            for own, p in zip(maps, both, strict=True)
+        )
+        return rows, MapPairs(sources, targets, features.unbounded)
+
+    def whitened(self) -> tuple[Tensor, "MapPairs"]:
+        """All the rows, and their local detail."""
+        rows = torch.arange(len(self), device=self.device)
+        return rows, self.each(lambda p: WhitenedPyramid(p.images, p.frame, p.mask))
+
+    def denoised(self) -> "MapPairs":
+        """Smoothed as far as they are grainy: interpolated noise pulls a fit to half pixels."""
+        both = self.sources, self.targets
+        if (
+            self.unbounded
+            or max(*shape_of(both[0].images), *shape_of(both[1].images)) > _MOST_DENOISED
+        ):
+            return self
+        ours, theirs = ((p.images - smooth(p.images, 0.7)).abs().mean((1, 2, 3)) for p in both)
+        sigma = (1.8 * ours.maximum(theirs).sqrt()).clamp(max=1.5).view(-1, 1, 1, 1)
+        sigma = sigma.where(sigma > 0.55, 0.1)
+        return self.each(lambda p: Pyramid(smooth(p.images, sigma), p.frame, p.mask))
+
+    def source_factors(self, factor: float, matrices: Tensor) -> Iterator[tuple[float, Tensor]]:
+        """Group poses by how far to reduce the source, to be as sharp as the reduced target."""
+        finest = 16 * factor * min(self.targets.frame) / min(self.sources.frame)
+        # An unreduced target may be sharper than its pitch allows, if it was warped plainly.
+        sharpness = factor * (1.3 if factor == 1 else 1)
+        whole = 2.0 ** math.ceil(-math.log2(finest))  # any larger share is the same image
+        shares = (sharpness * magnification(matrices) / finest).clamp(max=whole)
+        for share, group in reductions(shares):
+            yield finest * share, group
+
+
+def in_colour(sources: Prepared, targets: Prepared) -> MapPairs:
+    """The images as they came, or both in grey if either is."""
+    both = sources.colour, targets.colour
+    channels = min(p.images.shape[1] for p in both)
+    return MapPairs(*both).each(
+        lambda p: Pyramid(with_channels(p.images, channels), p.frame, p.mask)
+    )

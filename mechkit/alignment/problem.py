@@ -1,0 +1,91 @@
+"""What every stage knows of a batch of pairs, whatever features it compares."""
+
+import functools
+
+import attrs
+import torch
+from torch import Tensor
+
+from mechkit.alignment.direct import Level
+from mechkit.alignment.grid import Grid
+from mechkit.alignment.levels import RenderedLevel, WarpedLevel
+from mechkit.alignment.prepare import MapPairs, Prepared, in_colour
+from mechkit.imaging import mean_side
+from mechkit.interfaces import LocalFeatures
+from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.compose import Geometry, geometry_of
+from mechkit.mechanisms.motion import Motion
+from mechkit.mechanisms.probes import has_point_map
+
+DIRECT_SIDE = 120
+"""Whole images are compared pixel by pixel at up to this mean side."""
+LARGE = 90
+"""From this mean side, an image has enough cells for its local features to decide."""
+
+
+@attrs.frozen(slots=False)
+class Problem:
+    motion: Motion
+    grid: Grid
+    features: LocalFeatures
+    grey: MapPairs
+    colour: MapPairs
+
+    @classmethod
+    def of(
+        cls, mechanism: Mechanism, features: LocalFeatures, sources: Prepared, targets: Prepared
+    ) -> "Problem":
+        frames = sources.grey.frame, targets.grey.frame
+        grey, colour = MapPairs(sources.grey, targets.grey), in_colour(sources, targets)
+        return cls(
+            Motion(mechanism, *frames), Grid.of(mechanism).fitted(*frames), features, grey, colour
+        )
+
+    def select(self, rows: Tensor) -> "Problem":
+        return attrs.evolve(self, grey=self.grey.select(rows), colour=self.colour.select(rows))
+
+    @property
+    def mechanism(self) -> Mechanism:
+        return self.motion.mechanism
+
+    @functools.cached_property
+    def geometry(self) -> Geometry | None:
+        return geometry_of(self.mechanism)
+
+    @functools.cached_property
+    def moving(self) -> Tensor:
+        """(P,): the free parameters that move points."""
+        return self.grid.free(self.grid.moving, self.grey.device)
+
+    @property
+    def can_match(self) -> bool:
+        return bool(self.grid.moving) and has_point_map(self.mechanism)
+
+    @property
+    def is_large(self) -> bool:
+        return (
+            self.can_match
+            and min(map(mean_side, (self.motion.source, self.motion.target))) >= LARGE
+        )
+
+    @property
+    def tolerance(self) -> float:
+        """The mean error, in the target's pixels, that `ok` allows."""
+        return max(2.0, 0.003 * max(self.motion.target))
+
+    @property
+    def resting_pose(self) -> Tensor:
+        """The pose (P,) in range that is nearest to laying one frame on the other."""
+        space, ratio = self.grid.space, min(self.motion.target) / min(self.motion.source)
+        return space.to_unit(space.rescale(space.identity(torch.device("cpu")), 1.0, ratio)).clamp(
+            0, 1
+        )
+
+    def level(self, pairs: MapPairs, side: float = DIRECT_SIDE) -> Level:
+        """Maps compared through the matrix or, without one, the images through the mechanism."""
+        if self.geometry:
+            return WarpedLevel(self.geometry, self.grid.space, pairs, side)
+        return self.rendered(side)
+
+    def rendered(self, side: float = DIRECT_SIDE, detail: float = 0.6) -> Level:
+        return RenderedLevel(self.mechanism, self.grid.space, self.colour, side, detail)

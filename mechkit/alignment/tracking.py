@@ -1,0 +1,140 @@
+"""Local measurements on a canvas: how far each small part of the source is from its place."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit.alignment.canvas import Canvas
+from mechkit.alignment.matches import Matches
+from mechkit.imaging import TINY, shape_of
+from mechkit.interfaces import LocalFeatures
+from mechkit.mechanisms.points import lattice
+
+CELL = 4
+CONTRAST = 0.2
+"""The standard deviation at which images are shown to local features."""
+
+_BLOCKS = 24  # about this many matches a side
+_FAINT = 0.02  # of the mean energy of the edges
+
+
+class Tracks(NamedTuple):
+    """Matches, and (N,) how far each can be believed."""
+
+    matches: Matches
+    texture: Tensor
+    """From 0 to 1: how surely both images show something there."""
+    likeness: Tensor
+    """The correlation at the best shift."""
+    prominence: Tensor
+    """How far that is above the other shifts."""
+    extent: float
+    sharpness: Tensor
+    """How far the mean correlation falls two cells from the pose, in the way that it falls least."""
+
+
+def _places(shape: tuple[int, int], block: int, like: Tensor) -> Tensor:
+    """The centres (2, N) of blocks of this many pixels, from the corner."""
+    height, width = shape[0] * block, shape[1] * block
+    x, y = lattice(shape, (height, width), like)[0]
+    return torch.stack([x + width / 2, y + height / 2])
+
+
+def _texture(energy: Tensor, valid: Tensor) -> Tensor:
+    """From each image's edge energy (2, N) in its blocks."""
+    usual = (energy * valid).sum(1, keepdim=True) / (valid.sum() + TINY)
+    return (energy / (energy + _FAINT * usual + TINY)).amin(0) * valid
+
+
+def _cost_volume(source: Tensor, target: Tensor, radius: int) -> Tensor:
+    """Correlations (S, S, H, W) of maps (D, H, W) at each shift, the same from either side."""
+    (height, width), span = shape_of(target), 2 * radius + 1
+    padded = functional.pad(source[None], (radius,) * 4, "replicate")[0]
+    padded, rows = (maps.permute(1, 2, 0).contiguous() for maps in (padded, target))
+    bands = []
+    for dy in range(span):  # whole rows by a matrix product, of which a band is kept
+        products = rows @ padded[dy : dy + height].mT
+        bands.append(
+            products.as_strided((span, height, width), (1, products.stride(0), width + span))
+        )
+    volume = torch.stack(bands)
+    padded = functional.pad(volume, (radius,) * 4, "replicate").contiguous()
+    down, across, row, _ = padded.stride()
+    strides, start = (down - row, across - 1, row, 1), 2 * radius * (row + 1)
+    return (volume + padded.as_strided(volume.shape, strides, start)) / 2
+
+
+def track_cells(canvas: Canvas, features: LocalFeatures, radius: int) -> Tracks:
+    """Correlate local features within `radius` cells, and fit a paraboloid to each peak."""
+    source, target = features(CONTRAST * canvas.images)
+    pool = max(1, round((target[0].numel()) ** 0.5 / _BLOCKS))
+    volume = functional.avg_pool2d(_cost_volume(source, target, radius), pool)
+    span, shape = len(volume), shape_of(volume)
+    small = functional.avg_pool2d(canvas.images, 2)
+    slopes = functional.pad(small.diff(dim=3).square(), (0, 1))
+    slopes += functional.pad(small.diff(dim=2).square(), (0, 0, 0, 1))
+    # Both images end where the canvas does, which their outermost cells would agree on.
+    valid = functional.pad(canvas.valid[..., CELL:-CELL, CELL:-CELL], (CELL,) * 4)
+    valid = (2 * functional.avg_pool2d(valid, CELL * pool).flatten() - 1).clamp(min=0)
+    texture = _texture(functional.avg_pool2d(slopes, 2 * pool).flatten(1), valid)
+
+    volume = volume.flatten(2).flatten(0, 1).T
+    offsets = lattice((span, span), (span, span), volume)[0]
+    peak = (volume - 0.003 * offsets.square().sum(0)).argmax(1)  # of a ridge, the nearest point
+    y, x = (index.clamp(1, span - 2) for index in (peak // span, peak % span))
+    around = torch.arange(-1, 2, device=peak.device)
+    near = volume.gather(1, (y * span + x)[:, None] + (around[:, None] * span + around).flatten())
+    nw, north, ne, west, centre, east, sw, south, se = near.T
+    xx, yy = ((2 * centre - a - b).clamp(min=1e-4) for a, b in ((west, east), (north, south)))
+    limit = 0.95 * (xx * yy).sqrt()
+    xy = ((ne + sw - nw - se) / 4).clamp(-limit, limit)
+    gx, gy = (east - west) / 2, (south - north) / 2
+    fraction = torch.stack([yy * gx - xy * gy, xx * gy - xy * gx]) / (xx * yy - xy * xy)
+    shifts = CELL * (offsets[:, y * span + x] + fraction.clamp(-1, 1))
+    texture_in_reach = texture * (y * span + x == peak)
+    weight = texture_in_reach * ((xx + yy) / (1.1 - centre)).sqrt()
+    places, curvature = _places(shape, CELL * pool, volume), torch.stack([xx, xy, yy])
+    matches = canvas.matches(places, shifts, curvature, weight, 0.5 * CELL)
+    surface = texture @ volume / (texture.sum() + 1)
+    reach = offsets.abs().amax(0)
+    sharpness = surface.where(reach <= 1, -1).max() - surface.where(reach >= 2, -1).max()
+    return Tracks(matches, texture, centre, centre - volume.mean(1), canvas.extent, sharpness)
+
+
+def track_patches(canvas: Canvas) -> Tracks:
+    """One Lucas-Kanade step in each block, with a gain of its own that may be negative."""
+    height, width = canvas.shape
+    block = max(7, round((height * width) ** 0.5 / (1.7 * _BLOCKS)))
+    images = canvas.images[:, 0]
+    # Averages and differences of 2x2 px share their centres, and interpolation alters them little.
+    sums, gaps = images[:, 1:] + images[:, :-1], images[:, 1:] - images[:, :-1]
+    shape = (height - 1) // block, (width - 1) // block
+    planes = images.new_empty(6, height - 1, width - 1)
+    torch.add(sums[..., 1:], sums[..., :-1], out=planes[:2]).mul_(0.5)
+    torch.sub(sums[..., 1:], sums[..., :-1], out=planes[2:4])
+    torch.add(gaps[..., 1:], gaps[..., :-1], out=planes[4:])
+    blocks = planes.unfold(1, block, block).unfold(2, block, block).permute(1, 2, 0, 3, 4)
+    blocks = blocks.reshape(-1, 6, block * block)
+    blocks -= blocks.mean(2, keepdim=True)
+    gram = blocks @ blocks.mT
+    energy = torch.stack([gram[:, 0, 0], gram[:, 1, 1]]) + TINY
+    likeness = gram[:, 0, 1] * energy.prod(0).rsqrt()
+    # Both patches get unit energy and one polarity. Their mean slope converges fastest.
+    a, b = energy.rsqrt()
+    a, o = a * likeness.sign(), torch.zeros_like(a)
+    mix = torch.stack([-a, b, o, o, o, o, o, o, a / 2, b / 2, o, o, o, o, o, o, a / 2, b / 2], 1)
+    mix = mix.view(-1, 3, 6)
+    (error, gx, gy), (_, xx, xy), (_, _, yy) = (mix @ gram @ mix.mT).permute(1, 2, 0)
+    damping = 1e-2 * (xx + yy) + TINY
+    wide, tall = xx + damping, yy + damping
+    shifts = torch.stack([tall * gx - xy * gy, wide * gy - xy * gx]) / (wide * tall - xy * xy)
+    left = (error - shifts[0] * gx - shifts[1] * gy).clamp(0, 2)
+    valid = (functional.avg_pool2d(canvas.valid[..., 1:, 1:], block) > 0.99).flatten()
+    texture, likeness = _texture(energy, valid), 1 - left / 2
+    weight = texture * (xx + yy) / (left + 0.02) * (2 * likeness - 1).clamp(min=0).square()
+    places = _places(shape, block, images) + 0.5
+    matches = canvas.matches(places, shifts, torch.stack([xx, xy, yy]), weight, 1.0)
+    boldness = (energy / (energy + energy.mean(1, keepdim=True))).amin(0) * valid
+    return Tracks(matches, texture, likeness, boldness, canvas.extent, likeness.new_zeros(()))

@@ -1,1 +1,0 @@
-"""Pose search and refinement, for any mechanism."""

@@ -1,0 +1,137 @@
+"""How the identifier of poses learns: the search runs on noise, and each finding is marked."""
+
+from typing import NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mechkit import Grid, Mechanism, SearchEstimator
+from mechkit.extend import (
+    LocalFeatures,
+    PoseIdentifier,
+    attempts_for,
+    bundled_identifier,
+    lattice,
+    within,
+)
+from mechkit_plugins.matcher.puzzles import draw_puzzles
+from mechkit_plugins.matcher.scenes import Dice
+
+# The kind, the frame and how many pairs, in turn.
+_ROUNDS = (
+    ("figures", (28, 28), 32),
+    ("scenes", (200, 256), 4),
+    ("scenes", (64, 64), 16),
+    ("scenes", (320, 400), 3),
+    ("pages", (360, 280), 1),
+    ("scenes", (112, 128), 3),
+    ("figures", (64, 64), 8),
+    ("scenes", (256, 256), 4),
+    ("figures", (144, 144), 2),
+    ("scenes", (32, 40), 12),
+)
+_COST_OF_A_WRONG_OK = 3.0
+_COST_OF_A_MISS = 4.0
+_DECAY, _DECAY_IF_LARGE = 0.5, 6.0  # real scenes differ more from these than real symbols do
+
+
+class Verdicts(NamedTuple):
+    evidence: Tensor
+    """(N, M)"""
+    truth: Tensor
+    """(N, 2): whether the images are related, and whether the pose is right and the only one."""
+    weight: Tensor
+    """(N, 2)"""
+
+
+def _poses(grid: Grid, dice: Dice) -> Tensor:
+    """Most changes are small, and most keep shapes."""
+    space, device = grid.space, dice.generator.device
+    has_period = torch.tensor([bool(p.period) for p in space], device=device)
+    reach = (3 * grid.step_sizes(device)).where(
+        ~has_period, dice.uniform(-1, 0.6, 1).clamp(min=0.05)
+    )
+    distorts = grid.free(grid.distorting, device)
+    reach = reach.where(~distorts, 0.3 * reach * dice.chance(0.4, 1))
+    unit = grid.still_pose(device) + reach * dice.uniform(-1, 1, len(space))
+    return space.from_unit(unit.clamp(0, 1))
+
+
+def _round(
+    search: SearchEstimator, index: int, scenes: int, generator: torch.Generator
+) -> list[Verdicts]:
+    kind, frame, count = _ROUNDS[index % len(_ROUNDS)]
+    mechanism, dice = search.mechanism, Dice(count, generator)
+    params = _poses(Grid.of(mechanism).fitted(frame, frame), dice)
+    is_large = min(frame) > 100
+    puzzles = draw_puzzles(dice, kind, frame, mechanism.point_map(params, frame), scenes, is_large)
+    whole, found = search.problem(puzzles.sources, puzzles.targets), []
+    points = lattice((8, 8), frame, params) * (0.6 if kind == "figures" else 1)
+    wanted = mechanism.point_map(params, frame)(points)
+    for part in torch.arange(count, device=params.device).split(1 if whole.is_large else count):
+        problem = whole.select(part)
+        # The first attempts, and one of the dearer ones.
+        attempts = [a for a in attempts_for(problem) if problem.is_large or not a.matches]
+        later = attempts[3:][(index // len(_ROUNDS) + int(part[0])) % max(1, len(attempts) - 3) :][
+            :1
+        ]
+        for own, finding, _ in search.trials(
+            problem, attempts[: 3 if problem.is_large else 5] + later
+        ):
+            rows = part[own]
+            landed = mechanism.point_map(finding.params[:, 0], frame)(points)
+            seen = within(wanted[rows], frame)
+            gaps = (landed - wanted[rows]).norm(dim=1).nan_to_num(1e3)
+            error = (gaps * seen).sum(1) / seen.sum(1).clamp(min=1)
+            is_near = error < problem.tolerance * (2 if problem.is_large else 0.6)
+            is_related = puzzles.is_related[rows]
+            truth = torch.stack([is_related, is_near & ~puzzles.repeats[rows]], 1)
+            # A wrong pose says nothing of how related images look.
+            counts = torch.stack([is_near | ~is_related, is_related], 1)
+            # Most large pairs that people bring are related, and more faintly than these.
+            costs = torch.where(truth, _COST_OF_A_MISS if problem.is_large else 1, 1.0)
+            costs[:, 0] = costs[:, 0].where(~(is_related & problem.is_large), 2 * _COST_OF_A_MISS)
+            is_costly = puzzles.repeats[rows, None] | (not problem.is_large)
+            costs = costs.where(truth | ~is_costly, _COST_OF_A_WRONG_OK)
+            found.append(Verdicts(finding.evidence, truth.float(), counts * costs))
+    return found
+
+
+@torch.no_grad()
+def collect(
+    mechanism: Mechanism,
+    features: LocalFeatures,
+    rounds: int,
+    scenes: int,
+    device: torch.device,
+    seed: int = 0,
+) -> Verdicts:
+    """The same on every call. Some rounds use plain patches, as a model without features must."""
+    # Light and focus are varied by the camera, and the identifier judges only movement.
+    search = SearchEstimator(mechanism, features)
+    generator, found = torch.Generator(device).manual_seed(seed), []
+    for index in range(rounds):
+        own = attrs.evolve(search, features=None) if index % 7 == 6 else search
+        found += _round(own, index, scenes, generator)
+    return Verdicts(*map(torch.cat, zip(*found, strict=True)))
+
+
+def loss(identifier: PoseIdentifier, verdicts: Verdicts, prior: float) -> Tensor:
+    """Cross-entropy with weight decay, and a `prior` pull to the bundled weights."""
+    evidence, truth, weight = verdicts
+    odds = identifier(evidence)
+    # Whether a pose is the one matters only where the images pass for related.
+    weight = weight * functional.pad(odds[:, :1].detach().sigmoid(), (1, 0), value=1.0)
+    errors = functional.binary_cross_entropy_with_logits(odds, truth, weight, reduction="sum")
+    start = bundled_identifier(evidence.device).parameters()
+    drift = torch.stack(
+        [
+            (new - old).square().sum()
+            for new, old in zip(identifier.parameters(), start, strict=True)
+        ]
+    )
+    sizes = identifier.inner.square().sum((1, 2)) + identifier.outer.square().sum((1, 2))
+    decay = _DECAY * sizes[:2].sum() + _DECAY_IF_LARGE * sizes[2:].sum()
+    return (errors + decay + prior * drift.sum()) / max(1, len(truth))
