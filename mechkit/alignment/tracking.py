@@ -32,7 +32,7 @@ class Tracks(NamedTuple):
     """How far that is above the other shifts."""
     extent: float
     sharpness: Tensor
-    """How far the mean correlation falls two cells from the pose, in the way that it falls least."""
+    """The least that the mean correlation falls, two cells from the pose."""
 
 
 def _places(shape: tuple[int, int], block: int, like: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ def model(default: str) -> Callable[[Any], Any]:
         "--model",
         metavar="MODEL",
         default=default,
-        help="A file from `train`, a bundled model (planar, wide, affine, rotation) or pixels:MECHANISM.",
+        help="A file from `train`, a bundled model such as planar or wide, or pixels:MECHANISM.",
     )
 
 
