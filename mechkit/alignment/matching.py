@@ -15,7 +15,7 @@ from torch.nn import functional
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.pyramid import Pyramid
 from mechkit.alignment.ransac import coherent, consensus
-from mechkit.alignment.tracking import CELL, CONTRAST
+from mechkit.cells import CELL, CONTRAST
 from mechkit.imaging import Shape, mean_side, shape_of
 from mechkit.interfaces import LocalFeatures
 from mechkit.mechanisms.points import lattice, sample, within

@@ -8,13 +8,10 @@ from torch.nn import functional
 
 from mechkit.alignment.canvas import Canvas
 from mechkit.alignment.matches import Matches
+from mechkit.cells import CELL, CONTRAST
 from mechkit.imaging import TINY, shape_of
 from mechkit.interfaces import LocalFeatures
 from mechkit.mechanisms.points import lattice
-
-CELL = 4
-CONTRAST = 0.2
-"""The standard deviation at which images are shown to local features."""
 
 _BLOCKS = 24  # about this many matches a side
 _FAINT = 0.02  # of the mean energy of the edges
