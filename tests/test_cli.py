@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import mechkit
+from tests.helpers import moved, photograph
 
 pytestmark = pytest.mark.usefixtures("pair")
 HOSTILE = '=HYPERLINK("x")<img src=x onerror=alert(1)>'
@@ -38,7 +39,17 @@ class Page(html.parser.HTMLParser):
 def test_estimate_gives_the_numbers_that_python_does(cli):
     [row] = cli.rows("estimate", "a.png", "b.png", "--csv", "out.csv")
     assert row == mechkit.estimate("a.png", "b.png")[0].to_dict()
-    assert list(row) == ["source", "target", "params", "matrix", "score", "status"]
+    assert list(row) == [
+        "source",
+        "target",
+        "params",
+        "matrix",
+        "score",
+        "status",
+        "error_px",
+        "overlap",
+        "reason",
+    ]
     assert row["params"]["angle"] == pytest.approx(30, abs=0.1)
     [saved] = read_csv("out.csv")
     assert (float(saved["angle"]), float(saved["m02"])) == (
@@ -192,3 +203,33 @@ def test_evaluate_compares_with_and_without_the_engine(cli):
         row["accuracy"]["with the engine"] > 0.9 > 0.7 > row["accuracy"]["references as they are"]
     )
     assert Image.open("p.png").height > 600
+
+
+def test_rows_line_up_give_their_reasons_and_are_counted(cli):
+    shutil.copy("b.png", "a longer name.png")
+    Image.new("L", (28, 28)).save("c.png")
+    result = cli("estimate", "a.png", "a longer name.png", "c.png")
+    first, second = result.stdout.splitlines()
+    assert first.index("  ok") == second.index("  blank")
+    assert second.endswith("(the target is one flat colour)")
+    assert result.stderr.endswith("2 rows: 1 ok, 1 blank\n")
+
+
+def test_a_plugin_may_be_named_after_the_command(cli):
+    swirl = Path(__file__).parent.parent / "examples/swirl/mechkit_swirl.py"
+    [row] = cli.rows("apply", "swirl", "a.png", "--out", "c.png", "--plugin", swirl)
+    assert row["params"] == {"angle": 0}
+    assert "gone.py" in cli("plugins", "--plugin", "gone.py", exit_code=2).stderr
+
+
+def test_the_report_of_pairs_shows_each_alignment_and_keeps_names_as_text(cli):
+    Image.fromarray(photograph(150, 200)).save("scene.png")
+    Image.fromarray(moved(photograph(150, 200), 20, 1.1)).save(f"{HOSTILE}.png")
+    Path("bad.png").write_text("oops")
+    cli("estimate", "scene.png", f"{HOSTILE}.png", "bad.png", "--report", "pairs.html")
+    page = Page("pairs.html")
+    assert page.text.index("bad.png") < page.text.index(HOSTILE)
+    shown = [attributes["alt"] for tag, attributes in page.tags if tag == "img"]
+    assert shown == ["Source", "Target", "Overlay", "Difference", "Matches"]
+    agrees = ["class" in attributes for tag, attributes in page.tags if tag == "circle"]
+    assert sum(agrees) > 0.8 * len(agrees) > 100

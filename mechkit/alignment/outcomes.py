@@ -48,17 +48,17 @@ def _status(
     problem: Problem, related: float, right: float, misfit: float, spread: float
 ) -> tuple[Status, str | None]:
     if related < 0.5:
-        return "no_match", "No pose in range makes the images agree."
+        return "no_match", "no pose in range makes the images agree"
     is_too_far = math.hypot(misfit, spread) > problem.tolerance
     if is_too_far and misfit > spread:
         return "approximate", (
-            f"The images are related, but {problem.mechanism.name} leaves about {misfit:.1f} px "
-            "unexplained."
+            f"the images are related, but {problem.mechanism.name} leaves about {misfit:.1f} px "
+            "unexplained"
         )
     if is_too_far:
-        return "ambiguous", f"The images fix the pose only to about {spread:.1f} px."
+        return "ambiguous", f"the images fix the pose only to about {spread:.1f} px"
     return (
-        ("ambiguous", "Another pose may explain the images as well.")
+        ("ambiguous", "another pose may explain the images as well")
         if right < 0.5
         else ("ok", None)
     )
@@ -66,4 +66,4 @@ def _status(
 
 def _range_of(space: Space, index: int) -> str:
     p = space.parameters[index]
-    return f"The pose fits, but its {p.name} is outside the range {p.low:g}:{p.high:g}."
+    return f"the pose fits, but its {p.name} is outside the range {p.low:g}:{p.high:g}"

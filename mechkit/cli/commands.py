@@ -21,6 +21,9 @@ class _UserError(click.ClickException):
 
 
 class _Main(click.Group):
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        super().add_command(options.plugin(cmd), name)
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a name may lie outside its encoding
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -47,8 +50,7 @@ def main(files: tuple[str, ...]) -> None:
 
     Images are a file, a stack, a folder, or a name such as noise, glyphs or mnist:test.
     """
-    for file in files:
-        mechkit.register(file)
+    options.load_plugins(files)
 
 
 @main.command()

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+import mechkit
+
 
 def _assignments(
     convert: Callable[[str], object], example: str
@@ -34,6 +36,11 @@ def one_or_all(paths: Sequence[str]) -> str | Sequence[str]:
     return paths[0] if len(paths) == 1 else paths
 
 
+def load_plugins(files: Sequence[str]) -> None:
+    for file in files:
+        mechkit.register(file)
+
+
 def _range(text: str) -> tuple[float, float]:
     low, high = text.split(":")
     return float(low), float(high)
@@ -46,6 +53,14 @@ def _setting(text: str) -> object:
         return text
 
 
+plugin = click.option(
+    "--plugin",
+    metavar="FILE.py",
+    multiple=True,
+    expose_value=False,
+    callback=lambda _, __, files: load_plugins(files),
+    help="Load one more plugin.",
+)
 ranges = click.option(
     "--range",
     "ranges",

@@ -1,6 +1,7 @@
 """Results as text on standard output."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,8 @@ import click
 from mechkit.errors import printable
 
 if TYPE_CHECKING:
-    from mechkit import Classification, Estimate, Evaluation, PluginInfo, Recognizer
+    from mechkit import Evaluation, PluginInfo, Recognizer
+    from mechkit.results import Result
     from mechkit.testing import Outcome
 
 
@@ -24,24 +26,51 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _print_line(subject: str, result: "Estimate | Classification", *more: str | None) -> None:
-    score = None if result.score is None else f"score={result.score:.2f}"
-    params = [f"{name}={round(value, 3) + 0:g}" for name, value in (result.params or {}).items()]
-    click.echo(printable("  ".join(filter(None, [subject, result.status, score, *params, *more]))))
+class RowPrinter:
+    """Prints results as they come, and their count at the end. Columns widen as they must."""
+
+    def __init__(self, as_json: bool, subject: Callable[[Any], str]) -> None:
+        self._as_json, self._subject = as_json, subject
+        self._widths: defaultdict[int, int] = defaultdict(int)
+        self._statuses: Counter[str] = Counter()
+        click.get_current_context().call_on_close(self._print_count)
+
+    def __call__(self, result: "Result") -> None:
+        if self._as_json:
+            print_json(result.to_dict())
+            return
+        self._statuses[result.status] += 1
+        cells = [self._subject(result), result.status]
+        if result.score is not None:
+            cells.append(f"score={result.score:.2f}")
+            cells += [f"{name}={_short(value)}" for name, value in (result.params or {}).items()]
+        if reference := getattr(result, "reference", None):
+            cells.append(f"reference={reference}")
+        cells = list(map(printable, cells))
+        for column, cell in enumerate(cells):
+            self._widths[column] = max(self._widths[column], len(cell))
+        line = "  ".join(cell.ljust(self._widths[column]) for column, cell in enumerate(cells))
+        # Why a file was unreadable is on standard error already.
+        reason = f"  ({printable(result.reason)})" if result.reason and not result.error else ""
+        click.echo((line + reason).rstrip())
+
+    def _print_count(self) -> None:
+        if (total := self._statuses.total()) > 1:
+            counts = ", ".join(f"{n:,} {status}" for status, n in self._statuses.most_common())
+            click.echo(f"{total:,} rows: {counts}", err=True)
 
 
-def estimate_printer(as_json: bool) -> Callable[["Estimate"], None]:
-    if as_json:
-        return lambda result: print_json(result.to_dict())
-    return lambda result: _print_line(f"{result.source} -> {result.target}", result)
+def _short(value: float) -> str:
+    """Three decimals, or three figures of a value as small as a tilt."""
+    return f"{value + 0:.3g}" if abs(value) < 0.1 else f"{round(value, 3):g}"
 
 
-def classification_printer(as_json: bool) -> Callable[["Classification"], None]:
-    if as_json:
-        return lambda result: print_json(result.to_dict())
-    return lambda r: _print_line(
-        f"{r.query}: {r.label or '-'}", r, r.reference and f"reference={r.reference}"
-    )
+def estimate_printer(as_json: bool) -> RowPrinter:
+    return RowPrinter(as_json, lambda result: f"{result.source} -> {result.target}")
+
+
+def classification_printer(as_json: bool) -> RowPrinter:
+    return RowPrinter(as_json, lambda result: f"{result.query}: {result.label or '-'}")
 
 
 def print_index(recognizer: "Recognizer", out: str, as_json: bool) -> None:

@@ -143,7 +143,7 @@ class Aligner:
                 source=first,
                 target=second,
                 status="blank",
-                reason=f"The {'source' if is_flat[0] else 'target'} is one flat colour.",
+                reason=f"the {'source' if is_flat[0] else 'target'} is one flat colour",
             )
             if any(is_flat)
             else next(found)
