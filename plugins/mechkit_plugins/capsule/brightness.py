@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from mechkit_plugins.capsule.network import CapsuleNetwork, Capsules, act
 
-_STEEPNESS = 4.0  # or the spare numbers, which learn faster, would do all of presence's work
-_STEADINESS = 0.03  # the weight of a change in presence, beside a miss of the numbers
+_PRESENCE_WEIGHT = 0.2
+_PRESENCE_DEVIATION = 0.2
 
 
 class BrightnessNetwork(CapsuleNetwork):
@@ -24,8 +24,8 @@ class BrightnessNetwork(CapsuleNetwork):
             level = images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-4)
             found = super().recognise(0.3 * images / level)
             return found._replace(pose=(3 + 2 * found.pose.sigmoid()) * level)
-        numbers, logits, spare = self._outputs(images)
-        return Capsules(functional.softplus(numbers), (_STEEPNESS * logits).sigmoid(), spare)
+        found = super().recognise(images)
+        return found._replace(pose=functional.softplus(found.pose))
 
     def generate(self, capsules: Capsules, matrices: Tensor) -> Tensor:
         numbers = self.action.numbers(act(matrices, capsules.pose))
@@ -38,10 +38,11 @@ class BrightnessNetwork(CapsuleNetwork):
         """
         moved = act(matrices, before.pose)
         miss = ((moved - after.pose).abs() / (moved + after.pose + 1e-6)).mean()
-        # Over its deviation between images, or a constant presence would be the steadiest.
         drift = (before.presence - after.presence).abs().mean()
-        deviation = (before.presence - before.presence.mean(0)).abs().mean()
-        return miss + _STEADINESS * drift / (deviation + 1e-3)
+        # A constant presence would never drift, so it must vary between images, as in VICReg.
+        deviation = (before.presence.var(0, correction=0) + 1e-6).sqrt()
+        sameness = (_PRESENCE_DEVIATION - deviation).relu().mean()
+        return miss + _PRESENCE_WEIGHT * (drift + sameness)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.levelled)

@@ -119,17 +119,13 @@ class CapsuleNetwork(nn.Module):
 
     def recognise(self, images: Tensor) -> Capsules:
         """Poses and presences of images (B, C, size, size)."""
-        pose, logits, spare = self._outputs(images)
-        return Capsules(pose, logits.sigmoid(), spare)
-
-    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sums = self.fields.look(images)
         for layer in self.recognition:
             sums = layer(self.fields.activation(sums))
         numbers, logits, spare = (
             sums.float().transpose(0, 1).split([self.action.outputs, 1, self._sizes.spare], 2)
         )
-        return self.action.pose(numbers), logits[..., 0], spare
+        return Capsules(self.action.pose(numbers), logits[..., 0].sigmoid(), spare)
 
     def generate(self, capsules: Capsules, matrices: Tensor) -> Tensor:
         """The image's sums, before any squashing, once each pose A has become T·A."""
