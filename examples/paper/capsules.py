@@ -136,7 +136,7 @@ def run(store, schedule):
         "affine": capsules(
             store, "affine", "perturbation", steps=10_000, settings={"move_source": False}
         ),
-        "brightness": capsules(store, "brightness", "brightness", steps=6000),
+        "brightness": capsules(store, "brightness", "brightness", steps=3000),
         "viewpoint": capsules(
             store,
             "viewpoint",

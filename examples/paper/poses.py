@@ -12,7 +12,8 @@ from mechkit_plugins.capsule.estimator import PoseEstimator
 from mechkit_plugins.pairwise import Pairwise
 
 MOVES = {"translation": {"angle": (0, 0), "shift": 5 / 28}, "rotation": ROTATION}
-PAIRS, PER_CLASS = 2000, 10
+STEPS = {"translation": 4000, "rotation": 10_000}
+PAIRS, DIGITS, PER_CLASS = 2000, 500, 10
 
 
 def estimators(model):
@@ -36,7 +37,7 @@ def geometry(model):
     mechanism, rows = model.mechanism, {}
     generator = torch.Generator(model.device).manual_seed(1)
     source, target, truth = model.task.pairs(mechkit.open_images("mnist:test"))(PAIRS, generator)
-    queries, labels = digits("mnist:test", MOVES[mechanism.name])
+    queries, labels = digits("mnist:test", MOVES[mechanism.name], DIGITS)
     for name, estimator in {"No estimator": None, **estimators(model)}.items():
         found = estimator(source, target).params[:, 0] if estimator else 0
         scores = class_scores(
@@ -75,8 +76,8 @@ def brightness(model):
 
 
 def brightness_table(store):
-    model = capsules(store, "brightness", "brightness", steps=6000)
-    plain = capsules(store, "brightness-plain", "brightness", steps=6000, settings={"agreement": 0})
+    model = capsules(store, "brightness", "brightness", steps=3000)
+    plain = capsules(store, "brightness-plain", "brightness", steps=3000, settings={"agreement": 0})
     columns = [brightness(own) for own in (untrained(model), plain, model)]
     rows = [[name, *(f"{column[name]:.3g}" for column in columns)] for name in columns[0]]
     store.table("brightness", ["", "Untrained", "The paper's loss", "With agreement"], rows)
@@ -85,7 +86,7 @@ def brightness_table(store):
 def run(store, schedule):
     brightness_table(store)
     shifts, turns = (
-        store.result(f"poses-{m}", lambda m=m: geometry(capsules(store, m, m, steps=10_000)))
+        store.result(f"poses-{m}", lambda m=m: geometry(capsules(store, m, m, steps=STEPS[m])))
         for m in MOVES
     )
     rows = [[name, *shifts[name], *turns[name]] for name in shifts]

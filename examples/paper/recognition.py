@@ -1,5 +1,7 @@
 """InterpretNet, section 4.2: the paper's own networks, trained on noise, on rotated MNIST."""
 
+import functools
+
 import attrs
 import numpy as np
 import torch
@@ -12,9 +14,9 @@ from examples.paper.published import class_scores, digits, percent, references, 
 from examples.store import accuracy, with_interval
 
 GATE = 0.9999
-MOST, FEW = 200, 30
-REFERENCE_COUNTS = (1, 5, 10, FEW, MOST)
-IDENTIFIER_STEPS = (20, 80, 320, 1280)
+MOST, FEW, FEWER = 200, 30, 10
+REFERENCE_COUNTS = (1, 5, FEWER, FEW, MOST)
+IDENTIFIERS = ((0, 0), (80, 0), (80, 1), (80, 2), (640, 0))  # steps and seed
 
 
 class Trial:
@@ -47,7 +49,11 @@ class Trial:
         def compute():
             policy = {"top_k": 10, "threshold": GATE, "recheck": False, "verifier": "pairwise"}
             found = mechkit.classify(
-                self.queries, references(FEW), model, classifier=self._store.classifier(), **policy
+                self.queries,
+                references(FEWER),
+                model,
+                classifier=self._store.classifier(),
+                **policy,
             )
             return accuracy(found, map(str, self.labels.tolist()))
 
@@ -68,23 +74,25 @@ def variants(name, model, rotated, upright):
         "No classifier": percent(scores.argmax(1) == rotated.labels),
         "k = 5": rotated.gated(scores, 5),
         "k = 10": rotated.gated(scores),
-        "No estimator": rotated.gated(rotated.scores(f"{name}-still", model, MOST, estimator=None)),
+        f"No estimator, N = {FEW}": rotated.gated(
+            rotated.scores(f"{name}-still", model, FEW, estimator=None)
+        ),
         "Upright: classifier alone": upright.alone,
         "Upright: k = 10": upright.gated(upright.scores(name, model, MOST)),
     }, {n: rotated.gated(rotated.scores(name, model, n)) for n in REFERENCE_COUNTS}
 
 
 def identifier_f1(model, data):
-    return f"{mechkit.evaluate(model, data, pairs=5000).identifier_f1:.4f}"
+    return f"{mechkit.evaluate(model, data, pairs=2000).identifier_f1:.4f}"
 
 
 def as_published(store, model, count):
-    """Figs. 8 and 9. The untrained networks get a quarter of the digits."""
+    """Figs. 8 and 9. The untrained networks get a tenth of the digits."""
     figure, rows = Figure((11, 4), layout="constrained"), {}
     bars, line = figure.subplots(1, 2)
     for offset, name, own, n in (
         (-0.2, "trained", model, count),
-        (0.2, "untrained", untrained(model), count // 4),
+        (0.2, "untrained", untrained(model), count // 10),
     ):
         found, by_count = variants(name, own, *trials(store, n))
         for row, value in (found | {f"k = 10, N = {k}": v for k, v in by_count.items()}).items():
@@ -115,32 +123,43 @@ def gates(store, model, count):
     store.table("gates", header, rows)
 
 
-def identifier_curve(store, model):
-    """On validation digits: the longer the identifier learns noise, the worse it ranks digits."""
-    held_out = mechkit.open_images("mnist:train").select(range(59_500, 60_000))
-    queries, labels = digits(held_out, ROTATION, 500)
+def with_identifier(model, steps, seed):
+    """The model's estimator, beside an identifier trained afresh for this many steps."""
+    learner = attrs.evolve(model.learner, identifier_steps=steps or 1)
+    other = mechkit.Model.untrained(model.task, learner, model.device, seed)
+    other.network.estimator.load_state_dict(model.network.estimator.state_dict())
+    stages = learner.stages(other.network, other.task, mechkit.open_images("bernoulli"))
+    mechkit.run_stages(stages[1:] if steps else [], other.device, seed)
+    return other
 
-    def compute(steps):
-        other = untrained(model)
-        other.network.estimator.load_state_dict(model.network.estimator.state_dict())
-        learner = attrs.evolve(model.learner, schedule="short", identifier_steps=steps or 1)
-        stages = learner.stages(other.network, other.task, mechkit.open_images("bernoulli"))
-        mechkit.run_stages(stages[1:] if steps else [], other.device)
+
+def best_identifier(store, model):
+    """Noise does not settle how an identifier ranks digits, so validation digits choose one."""
+    held_out = mechkit.open_images("mnist:train").select(range(59_000, 59_400))
+    queries, labels = digits(held_out, ROTATION)
+
+    def compute(steps, seed):
+        other = with_identifier(model, steps, seed)
         right = percent(class_scores(other, queries, FEW).argmax(1) == labels)
-        return [steps, identifier_f1(other, "bernoulli"), with_interval(right, len(labels))]
+        return steps, seed, identifier_f1(other, "bernoulli"), right
 
-    rows = [store.result(f"identifier-{n}", lambda n=n: compute(n)) for n in (0, *IDENTIFIER_STEPS)]
-    store.table("identifier", ["Steps", "F1 on noise", "No classifier"], rows)
+    runs = [
+        store.result(f"identifier-{steps}-{seed}", functools.partial(compute, steps, seed))
+        for steps, seed in IDENTIFIERS
+    ]
+    rows = [[*run[:3], with_interval(run[3], len(labels))] for run in runs]
+    store.table("identifier", ["Steps", "Seed", "F1 on noise", "No classifier"], rows)
+    return with_identifier(model, *max(runs, key=lambda run: run[3])[:2])
 
 
 def additions(store, model, count):
     """What mechkit adds, one thing at a time, with few references."""
     rotated, blank = trials(store, count)[0], untrained(model)
     strokes = store.model("interpretnet-noise", "rotation", "noise", learner="cnn-pair")
-    control = rotated.gated(rotated.scores("untrained", blank, FEW))
+    control = rotated.gated(rotated.scores("untrained", blank, FEWER))
     rows = {
-        "As published": (rotated.gated(rotated.scores("trained", model, FEW)), control),
-        "Trained on `noise`": (rotated.gated(rotated.scores("strokes", strokes, FEW)), control),
+        "As published": (rotated.gated(rotated.scores("trained", model, FEWER)), control),
+        "Trained on `noise`": (rotated.gated(rotated.scores("strokes", strokes, FEWER)), control),
         "Through `classify`": (
             rotated.through_classify("trained", model),
             rotated.through_classify("untrained", blank),
@@ -152,8 +171,9 @@ def additions(store, model, count):
 
 def run(store, schedule):
     model = experiment_model(store, schedule, "noise", "rotation", "cnn-pair")
+    if schedule != "published":
+        model = best_identifier(store, model)
     count = 10_000 if model.device.type == "cuda" else 1000
     as_published(store, model, count)
     gates(store, model, count)
-    identifier_curve(store, model)
     additions(store, model, count)

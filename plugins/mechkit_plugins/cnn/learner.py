@@ -106,14 +106,17 @@ class _PaperLearner(Learner[InterpretNetwork]):
                 logits = identifier(rebuilt, target)[:, 0]
             return functional.binary_cross_entropy_with_logits(logits, same.float())
 
-        stages = [_stage(self.schedule, self.steps, "estimator", estimator, regress, images)]
-        if identifier is not None:
-            schedule, steps = "short", min(stages[0].steps, _BRIEF_IDENTIFIER)
-            if self.schedule == "published":
-                schedule, steps = self.schedule, stages[0].steps
-            steps = self.identifier_steps or steps
-            stages.append(_stage(schedule, steps, "identifier", identifier, identify, images))
-        return stages
+        first = _stage(self.schedule, self.steps, "estimator", estimator, regress, images)
+        if identifier is None:
+            return [first]
+        steps = first.steps if self.schedule == "published" else min(first.steps, _BRIEF_IDENTIFIER)
+        steps = self.identifier_steps or steps
+        second = _stage(self.schedule, steps, "identifier", identifier, identify, images)
+        if self.schedule == "long":
+            # A strong decay wipes out the initial weights, which brief training would leave.
+            adamw = functools.partial(torch.optim.AdamW, lr=0.04, weight_decay=1.0, fused=True)
+            second = attrs.evolve(second, optimizer=adamw)
+        return [first, second]
 
     def roles(self, network: InterpretNetwork, task: Task, in_use: Transformation) -> Roles:
         task = self._seen(task)
