@@ -8,6 +8,7 @@ from examples.store import Store
 
 PARTS = [
     "recognition",
+    "classes",
     "mechanisms",
     "scans",
     "estimation",

@@ -14,7 +14,7 @@ _CHUNK = 16
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
 
-def _open(name: str, device: torch.device) -> Embedding:
+def open_backbone(name: str, device: torch.device) -> Embedding:
     """Only safetensors weights are read, and no code from the model's repository is run."""
     try:
         import transformers
@@ -62,4 +62,4 @@ def _open(name: str, device: torch.device) -> Embedding:
 
 @hookimpl
 def mechkit_embeddings() -> list[EmbeddingSource]:
-    return [EmbeddingSource("transformers", _open, takes_any=True)]
+    return [EmbeddingSource("transformers", open_backbone, takes_any=True)]
