@@ -19,15 +19,11 @@ from .imaging import shape_of as shape_of
 from .imaging import smooth as smooth
 from .imaging import standardised as standardised
 from .imaging import with_channels as with_channels
-from .interfaces import Background as Background
-from .interfaces import BackgroundModel as BackgroundModel
 from .interfaces import Candidates as Candidates
 from .interfaces import DataSource as DataSource
 from .interfaces import Embedding as Embedding
-from .interfaces import EmbeddingSource as EmbeddingSource
 from .interfaces import Estimator as Estimator
 from .interfaces import Evidence as Evidence
-from .interfaces import Foreground as Foreground
 from .interfaces import Gallery as Gallery
 from .interfaces import Identifier as Identifier
 from .interfaces import Learner as Learner

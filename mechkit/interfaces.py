@@ -164,9 +164,6 @@ class Background(Protocol):
     def restore(self, foregrounds: Tensor, /) -> Tensor:
         """Foregrounds (B, C, H, W) laid on this ground."""
 
-    def is_plain(self, images: Tensor, /) -> Tensor:
-        """Which images (B,) have a ground that `remove` can take away."""
-
 
 @attrs.frozen
 class BackgroundModel:
@@ -174,6 +171,8 @@ class BackgroundModel:
 
     name: str
     fit: Callable[[Sequence[Tensor]], Background | None]
+    is_plain: Callable[[Tensor], Tensor]
+    """Which images (B,) lie on such a ground."""
 
 
 @attrs.frozen

@@ -13,6 +13,7 @@ from PIL import Image
 import mechkit
 from examples.benchmarks import symbols
 from mechkit import MechkitError, Recognizer
+from mechkit.extend import EmbeddingSource
 from mechkit.learning.model import read_tensors, write_tensors
 from mechkit.recognition import attempts
 from mechkit_plugins.correlation import Correlation
@@ -174,7 +175,7 @@ def test_a_plugins_embedding_is_named_in_the_index_and_sees_each_reference_once(
         seen.append(len(images))
         return torch.nn.functional.normalize(images.mean(1).flatten(1)[:, ::50])
 
-    mechkit.register(mechkit.EmbeddingSource("spy", lambda text, device: {"small": spy}[text]))
+    mechkit.register(EmbeddingSource("spy", lambda text, device: {"small": spy}[text]))
     mechkit.index({c: symbols.reference(c) for c in "FR"}, "index", embedding="spy:small")
     loaded = Recognizer.load("index")
     loaded.add(symbols.reference("G"), "G")

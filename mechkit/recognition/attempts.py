@@ -15,6 +15,7 @@ from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.parameters import Ranges, Space
 from mechkit.mechanisms.probes import scales_tone
+from mechkit.recognition.backgrounds import fit_background
 from mechkit.recognition.calibration import (
     Trials,
     calibrated,
@@ -30,7 +31,6 @@ from mechkit.recognition.library import Library
 from mechkit.recognition.proposer import Proposer
 from mechkit.recognition.reranker import PRETRAINED, Reranker, Shots, to_whole
 from mechkit.recognition.ridge import LocalRidge
-from mechkit.recognition.sheet import Sheet
 
 _JUDGED = 48
 _KEPT_RANGES = 8
@@ -123,8 +123,7 @@ class Attempts:
         images = self.library.map(
             lambda batch, _: with_channels(batch, self._channels).split(1), rows, self.setup.device
         )
-        sample = list(images)
-        return Sheet.of(sample)
+        return fit_background(list(images))
 
     def _prepare(self, name: str) -> tuple[Engine, Verifier]:
         library, setup, in_clutter = self.library, self.setup, name == "cluttered"

@@ -21,10 +21,10 @@ _CUE_WEIGHTS = {
     "fit": (2.0, 2.0),
     "shape": (1.0, 0.0),
     "layout": (1.5, 9.0),
-    "edges": (1.0, 9.0),
-    "strokes": (3.0, 2.0),
+    "edges": (2.0, 9.0),
+    "strokes": (2.0, 2.0),
     "texture": (6.0, 0.0),
-    "colour": (1.0, 1.0),
+    "colour": (1.5, 1.0),
     "detail": (0.0, 20.0),
     "pretrained": (4.0, 3.0),
 }
@@ -32,7 +32,7 @@ _FAMILIARITY = [0.33, 0.6, -4.0], [0.21, 0.43, -4.0]
 _FAMILIARITY_SPREAD = [0.3, 0.3, 5.0]
 _FIT_ALONE = 7.0
 _RARITY = 0.5
-_SPREAD = 3.0
+_SPREAD = 2.0
 _LEAST_SHARE = 0.25  # members that are unlike each other may still be like their own copies
 _SHARED = 0.79  # of the other weights, where a classifier has a say too
 _UNTRIED_ERROR = 0.15, 0.35

@@ -22,6 +22,8 @@ class Cue(NamedTuple):
     describe: Callable[[Tools, Tensor], Tensor]
     side: int
     """The most that it can use."""
+    is_rigid: bool = False
+    """Whether it sees views with their slant left in, as it needs no exact pose."""
 
     def __call__(self, tools: Tools, views: Tensor) -> Tensor:
         """Vectors (B, V, D) for views (B, V, C, H, W)."""
@@ -85,8 +87,8 @@ CUES = {
     "layout": Cue(_layout, NEAR),
     "edges": Cue(_edges, NEAR),
     "strokes": Cue(_strokes, NEAR),
-    "texture": Cue(_texture, CLOSE),
-    "colour": Cue(_colour, 32),
+    "texture": Cue(_texture, CLOSE, is_rigid=True),
+    "colour": Cue(_colour, 32, is_rigid=True),
     "detail": Cue(_detail, CLOSEST),
 }
 

@@ -17,7 +17,7 @@ from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import invert, warp
 from mechkit.recognition.cues import CLOSE, CLOSEST, CUES, NEAR, blemish
 from mechkit.recognition.decision import Terms, joined
-from mechkit.recognition.framing import Framer, Reading, zooming
+from mechkit.recognition.framing import MARGIN, Framer, Reading, zooming
 from mechkit.recognition.ridge import LocalRidge
 from mechkit.recognition.slant import refined, tones, undone
 
@@ -36,10 +36,10 @@ class Shots(NamedTuple):
     @classmethod
     def of(cls, close_ups: Iterable[Tensor], framer: Framer, tools: Tools) -> "Shots":
         def shoot(close_ups: Tensor) -> Shots:
-            views = undone(close_ups, _still(close_ups), framer.close_side)
-            side = min(framer.close_side, 2 * CLOSE)
-            vectors = {cue: own[:, 0] for cue, own in _described(tools, views[:, None]).items()}
-            return cls(vectors, resize(_grey(framer, views), (side, side)).half())
+            still = _still(close_ups)
+            vectors = _described(tools, close_ups, still, still).items()
+            views = undone(_grey(framer, close_ups), still, min(framer.close_side, 2 * CLOSE))
+            return cls({cue: own[:, 0] for cue, own in vectors}, views.half())
 
         if not framer.close_side:
             deque(close_ups, 0)
@@ -64,9 +64,20 @@ def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return rows, scores.topk(min(count, scores.shape[1])).indices
 
 
-def _described(tools: Tools, views: Tensor) -> dict[str, Tensor]:
-    usable = {name: cue for name, cue in CUES.items() if cue.side <= max(views.shape[-1], CLOSE)}
-    return {name: cue(tools, views) for name, cue in usable.items()}
+def _described(tools: Tools, close_ups: Tensor, poses: Tensor, rigid: Tensor) -> dict[str, Tensor]:
+    """Vectors (B, V, D) of the views by `poses` (B, V, 3, 3), or by these before any slant."""
+    most = round(close_ups.shape[-1] / MARGIN)
+
+    @functools.cache
+    def views(side: int, is_rigid: bool) -> Tensor:
+        found = undone(close_ups, rigid if is_rigid else poses, min(side, most))
+        return found.view(*poses.shape[:2], *found.shape[1:])
+
+    usable = {name: cue for name, cue in CUES.items() if cue.side <= max(most, CLOSE)}
+    return {
+        name: cue(tools, views(max(cue.side, CLOSE if cue.is_rigid else NEAR), cue.is_rigid))
+        for name, cue in usable.items()
+    }
 
 
 @attrs.frozen
@@ -113,9 +124,9 @@ class Reranker:
         sides += [CLOSE, 2 * CLOSE] * (self.framer.close_side == CLOSEST)
         vectors: dict[str, Tensor] = {}
         if poses is not None and self.framer.close_side:
-            poses = self._aligned(grey, leaders.reference, poses, sides)
-            views = undone(close_ups, torch.cat([_still(poses), poses], 1), self.framer.close_side)
-            vectors = _described(self.tools, views.unflatten(0, (len(poses), -1)))
+            rigid, poses = poses, self._aligned(grey, leaders.reference, poses, sides)
+            both = (torch.cat([_still(own), own], 1) for own in (poses, rigid))
+            vectors = _described(self.tools, close_ups, *both)
         if self.embedding:
             vectors[PRETRAINED] = self._pretrained(readings, leaders.reference, poses)
         distances = self.ridge.distances(vectors)

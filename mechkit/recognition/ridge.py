@@ -11,7 +11,7 @@ from torch import Tensor
 _NEIGHBOURS = 64
 _OF_A_CLASS = 8  # or a large class would crowd out its rivals
 _RIDGE = 0.05
-_NARROWING = 4
+_NARROWING = 8
 _RESAMPLING = 0.02  # a distance that even copies may have
 
 

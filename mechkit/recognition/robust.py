@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from mechkit.alignment.grid import Grid
-from mechkit.alignment.paper import Paper
 from mechkit.errors import MechkitError
 from mechkit.host import get_mechanism
 from mechkit.imaging import fill_frame, on_own_background, shape_of
@@ -16,6 +15,7 @@ from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import MatrixMechanism, invert, warp
 from mechkit.mechanisms.parameters import Ranges
+from mechkit.recognition import backgrounds
 from mechkit.recognition.classifier import as_classifier
 from mechkit.runtime import plain_torch
 
@@ -45,7 +45,7 @@ class Robust(nn.Module):
         self._poses = _views(self.mechanism)
 
     def _view(self, images: Tensor, pose: Tensor, is_plain: Tensor) -> Tensor:
-        """Paper goes on past the frame. A scene is mirrored: flat corners would look like a rim."""
+        """A plain background goes on past the frame. A scene is mirrored, or it would get a rim."""
         mechanism, params = self.mechanism, pose.expand(len(images), -1)
         views = torch.empty_like(images)
         if not isinstance(mechanism, MatrixMechanism):
@@ -68,7 +68,7 @@ class Robust(nn.Module):
         space, shape = self.mechanism.space, shape_of(images)
         poses = space.fitted(shape, shape).from_unit(self._poses).to(images)
         with plain_torch():
-            is_plain = Paper.fit(images.detach().float()).is_plain
+            is_plain = backgrounds.is_plain(images.detach().float())
         views = (self._view(images, pose, is_plain) for pose in poses)
         logits = torch.stack([self.classifier(view) for view in views])
         # One softmax over all views and classes: a view counts for as much as it is decisive.

@@ -12,6 +12,7 @@ from mechkit.errors import UnreadableImageError
 from mechkit.imaging import is_blank, reduced, shape_of
 from mechkit.recognition.answers import pooled_answers, verified_answers
 from mechkit.recognition.attempts import Attempts
+from mechkit.recognition.backgrounds import is_plain
 from mechkit.recognition.engine import Engine
 from mechkit.recognition.framing import WORKING_SIDE, Reading
 from mechkit.recognition.robust import Robust
@@ -80,9 +81,9 @@ def answers(
         engine = attempts.engine(first, min(shape_of(images)))
         scenes: list[Tensor | None] = [None] * len(images)
         if later:
-            small, background = reduced(images, WORKING_SIDE), engine.framer.background
-            is_plain = background.is_plain(small).tolist() if background else [False] * len(small)
-            scenes = [None if own else small[row, None] for row, own in enumerate(is_plain)]
+            small = reduced(images, WORKING_SIDE)
+            plain = is_plain(small).tolist() if engine.framer.background else [False] * len(small)
+            scenes = [None if own else small[row, None] for row, own in enumerate(plain)]
         framed = zip(names, engine.framer.read(images), scenes, strict=True)
         return [_Framed(name, engine, readings, scene) for name, readings, scene in framed]
 

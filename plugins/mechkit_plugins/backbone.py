@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit import Embedding, EmbeddingSource, MechkitError, hookimpl, mixed_precision, resize
+from mechkit import Embedding, MechkitError, hookimpl, mixed_precision, resize
+from mechkit.extend import EmbeddingSource
 
 _SIDE = 112
 _CHUNK = 16

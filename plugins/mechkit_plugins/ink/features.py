@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from mechkit.extend import Features, Paper, without_clutter
+from mechkit.extend import Features
+from mechkit_plugins.ink.clutter import without_clutter
+from mechkit_plugins.ink.paper import Paper
 
 
 class Ink(Features):

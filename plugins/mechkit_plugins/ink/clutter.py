@@ -5,9 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit.data.pixels import Array
-from mechkit.imaging import shape_of
-from mechkit.interfaces import Foreground
+from mechkit.extend import Array, Foreground, shape_of
 
 _SMALLEST_SIDE = 40  # below this, a speck cannot be told from a part of the symbol
 _FAINT = 0.22
@@ -51,7 +49,7 @@ def _cleanings(
             lines.append(crosses_page)
         if lines:
             found.append((unruled * _content_masks(unruled.max(0))[1], 0 if all(lines) else _DOUBT))
-    if (has_filled_corners or is_large) and (unfilled := _without_corners(image)) is not None:
+    if (has_filled_corners or is_large) and (unfilled := _without_intruders(image)) is not None:
         found.append((unfilled, 0.0))
     return [Foreground(torch.from_numpy(array).to(ink), doubt) for array, doubt in found]
 
@@ -67,8 +65,8 @@ def without_clutter(ink: Tensor) -> Tensor:
     return (kept * ink.sign()).where(functional.max_pool2d(removed.float(), 3, 1, 1) > 0, ink)
 
 
-def _without_corners(image: Array) -> Array | None:
-    """The image without the fill that a rotation leaves in its corners, if anything is left."""
+def _without_intruders(image: Array) -> Array | None:
+    """Without what only reaches in from the edges: a rotation's fill, or a neighbour's part."""
     from scipy import ndimage  # slow to import
 
     labels, _ = ndimage.label(image.max(0) > _FAINT * image.max(), _NEIGHBOURS)

@@ -6,12 +6,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.alignment.clutter import cleanings
-from mechkit.alignment.paper import Paper
-from mechkit.imaging import TINY, mean_side, reduced, shape_of
-from mechkit.interfaces import Foreground
+from mechkit.extend import TINY, Foreground, mean_side, reduced, shape_of
+from mechkit_plugins.ink.clutter import cleanings
+from mechkit_plugins.ink.paper import Paper
 
-WORKING_SIDE = 256
+_WORKING_SIDE = 256
 _ENOUGH_INK = 250  # pixels, for a symbol's shape to show
 _LARGEST_SIDE = 1536
 _MOST_OUTLINE = 40  # sides of the image
@@ -27,9 +26,18 @@ def _inked(strokes: Tensor, least: float) -> Tensor:
     return strokes.amax(1) > least * strokes.amax((1, 2, 3))[:, None, None]
 
 
+def is_plain(images: Tensor) -> Tensor:
+    """A spotless ground is paper. So is a grainy one that surrounds and outweighs its ink."""
+    small = reduced(images, 64)
+    paper = Paper.fit(small)
+    is_spotless = (paper.roughness < 0.003) & (paper.bare_border > 0.7)
+    inked = _inked(paper.ink(small).abs(), 0.1).float().mean((1, 2))
+    return is_spotless | ((paper.bare_border > 0.95) & (inked < 0.25))
+
+
 def _is_page(image: Tensor) -> bool:
     """Whether it holds too many marks to be one symbol."""
-    tones = _tones(reduced(image, WORKING_SIDE))
+    tones = _tones(reduced(image, _WORKING_SIDE))
     edges = (tones.diff(dim=0).abs() > 0.2).sum() + (tones.diff(dim=1).abs() > 0.2).sum()
     return min(tones.shape) > 128 and bool(edges > _MOST_OUTLINE * mean_side(shape_of(tones)))
 
@@ -65,16 +73,8 @@ class Sheet:
         paper = self.colour
         return paper + foregrounds * torch.where(paper.mean() < 0.5, 1 - paper, -paper)
 
-    def is_plain(self, images: Tensor) -> Tensor:
-        """A spotless ground is paper. So is a grainy one that surrounds and outweighs its ink."""
-        small = reduced(images, 64)
-        paper = Paper.fit(small)
-        is_spotless = (paper.roughness < 0.003) & (paper.bare_border > 0.7)
-        inked = _inked(paper.ink(small).abs(), 0.1).float().mean((1, 2))
-        return is_spotless | ((paper.bare_border > 0.95) & (inked < 0.25))
-
     def remove(
-        self, images: Tensor, alternatives: bool, side: float = WORKING_SIDE
+        self, images: Tensor, alternatives: bool, side: float = _WORKING_SIDE
     ) -> list[list[Foreground]]:
         """For each image, the ways to read its ink, the likeliest first."""
         pixels = reduced(images, side)

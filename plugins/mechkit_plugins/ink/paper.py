@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of
+from mechkit.extend import TINY, Shape, pixel_centres, reduced, shape_of
 
 _THUMBNAIL = 40
 
