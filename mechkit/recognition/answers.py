@@ -15,10 +15,16 @@ from mechkit.results import Classification, Match, Matrix
 
 _SURE = 0.75
 _DOUBTS = (
-    "it fits the nearest class worse than that class's members do",
-    "a part of it, or of the nearest reference, has no counterpart",
-    "it is too little like any one class",
+    "It fits the nearest class worse than that class's members do.",
+    "A part of it, or of the nearest reference, has no counterpart.",
+    "It is too little like any one class.",
 )
+
+
+def _rival(matches: Sequence[Match]) -> str:
+    return (
+        f"It may also be {matches[1].label!r}." if matches[1:] else "It may be of no known class."
+    )
 
 
 def _trust(confidence: float, doubts: Sequence[float], matches: Sequence[Match]) -> dict[str, Any]:
@@ -28,7 +34,7 @@ def _trust(confidence: float, doubts: Sequence[float], matches: Sequence[Match])
     if known < 0.5:
         status, reason = "no_match", _DOUBTS[doubts.index(max(doubts))]
     elif confidence < _SURE or confidence * known < 0.5:
-        status, reason = "ambiguous", f"it may also be {matches[1].label!r}"
+        status, reason = "ambiguous", _rival(matches)
     return {"score": confidence * known, "status": status, "reason": reason}
 
 

@@ -23,19 +23,20 @@ from mechkit.recognition.calibration import (
     with_limits,
 )
 from mechkit.recognition.classifier import Classifier
-from mechkit.recognition.cues import CLOSE, CLOSEST, NEAR
+from mechkit.recognition.cues import CLOSE, CUES, NEAR
 from mechkit.recognition.decision import Calibration, misfit
 from mechkit.recognition.engine import Engine, Policy
 from mechkit.recognition.framing import Framer
 from mechkit.recognition.library import Library
 from mechkit.recognition.proposer import Proposer
+from mechkit.recognition.realign import DETAIL, Realigner, with_slant
 from mechkit.recognition.reranker import PRETRAINED, Reranker, Shots, to_whole
 from mechkit.recognition.ridge import LocalRidge
 
 _JUDGED = 48
 _KEPT_RANGES = 8
 # The least side of the references at which each closer look shows more.
-_CLOSE_SIDES = ((256, CLOSEST), (96, CLOSE), (40, NEAR))
+_CLOSE_SIDES = ((96, CLOSE), (40, NEAR))
 
 
 @attrs.frozen
@@ -47,6 +48,7 @@ class Setup:
     """The user's, in a query's pixels."""
     size: int
     tools: Callable[[Mechanism], Tools]
+    homography: Callable[[], Mechanism]
     device: torch.device
     verifier: Verifier | None
     """One that was asked for. It then has the last word, unless there is an embedding too."""
@@ -57,13 +59,14 @@ class Setup:
 
 class Attempts:
     """`plain` takes the references' background away, if they have one. `cluttered` seeks them
-    anywhere in a query, and `aligned` then gives the model's estimator the likeliest in full."""
+    anywhere in a query, and `aligned` then aligns the likeliest with it in full."""
 
     def __init__(self, library: Library, setup: Setup, saved: Mapping[str, Calibration]) -> None:
         self.library = library.embedded(setup.embedding, setup.device)
         self.setup, self._saved = setup, saved
         self._lock = threading.Lock()
         self._prepared: dict[str, tuple[Engine, Verifier]] = {}
+        self._realigning = functools.lru_cache(_KEPT_RANGES)(self._with_realigner)
         self._with_ranges = functools.lru_cache(_KEPT_RANGES)(self._retuned)
         self._mechanism = self._ranged(library.shorter_side)
         self._channels = max(len(reference.pixels) for reference in library.references)
@@ -77,14 +80,14 @@ class Attempts:
         in_clutter = bool(self._close_side or (can_look and moves and not self._background))
         self.names = ["plain"] * bool(self._background) + ["cluttered"] * in_clutter
         self.names = self.names or ["plain"]
-        if in_clutter and tools.estimator and library.mean_side >= CLOSE:
+        if in_clutter and library.mean_side >= CLOSE and len(library.classes) > 1:
             self.names.append("aligned")
         self.engine(self.names[0], library.shorter_side)
 
     def engine(self, name: str, side: int) -> Engine:
         """For queries with this shorter side."""
         if name == "aligned":
-            return _with_estimator(self.engine("cluttered", side))
+            return self._realigning(self.engine("cluttered", side))
         with self._lock:
             if name not in self._prepared:
                 self._prepared[name] = self._prepare(name)
@@ -116,6 +119,13 @@ class Attempts:
         gallery = verifier.with_ranges(engine.gallery, engine.references, tools)
         return attrs.evolve(engine, tools=tools, gallery=gallery)
 
+    def _with_realigner(self, engine: Engine) -> Engine:
+        assert isinstance(engine.reranker, Reranker)
+        mechanism = with_slant(engine.tools.mechanism, self.setup.homography())
+        realigner = Realigner(self.library, engine.matrices, engine.reranker, mechanism)
+        terms = engine.calibration.weights.keys() - {*CUES, PRETRAINED} | {DETAIL}
+        return attrs.evolve(engine, reranker=realigner, calibration=calibrated(terms, True, None))
+
     def _fit_background(self) -> Background | None:
         if not scales_tone(self._mechanism):  # taking it away would hide that change of tone
             return None
@@ -133,7 +143,7 @@ class Attempts:
             self._channels,
             background=None if in_clutter else self._background,
             in_clutter=in_clutter,
-            close_side=max(self._close_side, NEAR) if in_clutter else min(self._close_side, CLOSE),
+            close_side=max(self._close_side, NEAR) if in_clutter else self._close_side,
             keeps_whole=setup.embedding is not None,
         )
         tools = setup.tools(framer.remaining())
@@ -163,12 +173,6 @@ class Attempts:
         if calibration is None or calibration.weights.keys() != set(terms):
             calibration = _calibrated(engine, verifier.calibration_trials)
         return attrs.evolve(engine, calibration=calibration), verifier
-
-
-def _with_estimator(engine: Engine) -> Engine:
-    assert engine.reranker
-    reranker = attrs.evolve(engine.reranker, estimator=engine.tools.estimator)
-    return attrs.evolve(engine, reranker=reranker)
 
 
 def _frame(

@@ -99,7 +99,7 @@ def calibrated(terms: Collection[str], in_clutter: bool, trials: Trials | None) 
     """Weights for these terms."""
     weights = {name: pair[in_clutter] for name, pair in _CUE_WEIGHTS.items() if name in terms}
     familiarity = _FAMILIARITY[in_clutter] if len(weights) > 1 else None
-    if "layout" not in terms:
+    if weights.keys() <= {"fit", "pretrained"}:
         weights["fit"] = _FIT_ALONE
     weights["rarity"], error = _RARITY, _UNTRIED_ERROR[in_clutter]
     if trials:

@@ -11,7 +11,7 @@ from mechkit.cells import cell_features, centre_window, edge_histograms
 from mechkit.imaging import TINY, resize, smooth, with_channels
 from mechkit.interfaces import Tools
 
-NEAR, CLOSE, CLOSEST = 64, 128, 384
+NEAR, CLOSE = 64, 128
 """The sides at which views are compared."""
 
 _TONES = 8
@@ -77,11 +77,6 @@ def _colour(_: Tools, views: Tensor) -> Tensor:
     return torch.cat([tones, hues.flatten(1)], 1).sqrt()
 
 
-def _detail(tools: Tools, views: Tensor) -> Tensor:
-    """The whole frame, rim included: two forms may differ only in their titles."""
-    return functional.avg_pool2d(cell_features(tools.features, views), 3)
-
-
 CUES = {
     "shape": Cue(_shape, 28),
     "layout": Cue(_layout, NEAR),
@@ -89,7 +84,6 @@ CUES = {
     "strokes": Cue(_strokes, NEAR),
     "texture": Cue(_texture, CLOSE, is_rigid=True),
     "colour": Cue(_colour, 32, is_rigid=True),
-    "detail": Cue(_detail, CLOSEST),
 }
 
 

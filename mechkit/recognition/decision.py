@@ -71,7 +71,9 @@ class Calibration:
         """What shows (B, 3) that queries are of these classes (B, 1), and of no unknown one."""
         logits = self.logits(case.terms, case.hypotheses)
         own = logits.gather(1, winners)
-        rival = logits.scatter(1, winners, -math.inf).amax(1, keepdim=True).clamp(min=0)
+        # With few classes or one, the rival is what a query far from them all would score.
+        far = sum(self.weights.values()) / math.e / case.hypotheses.sum(1, keepdim=True)
+        rival = logits.scatter(1, winners, -math.inf).amax(1, keepdim=True).maximum(far)
         return torch.cat([own, own - rival, torch.ones_like(own)], 1)
 
     def decide(self, case: Case) -> Decision:

@@ -17,6 +17,7 @@ from mechkit.recognition.decision import Calibration, Case, Terms, fit_term, mis
 from mechkit.recognition.framing import Framer, Reading
 from mechkit.recognition.library import Library
 from mechkit.recognition.proposer import Opinion, Proposer
+from mechkit.recognition.realign import Realigner
 from mechkit.recognition.reranker import Reranker
 
 FINALISTS = 4
@@ -73,7 +74,7 @@ class Engine:
     matrices: Tensor
     """From each reference's own pixels to its canvas."""
     gallery: Gallery
-    reranker: Reranker | None
+    reranker: Reranker | Realigner | None
     proposer: Proposer | None
     policy: Policy
     calibration: Calibration

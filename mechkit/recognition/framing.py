@@ -170,9 +170,17 @@ class Framer:
         if geometry is None or not self._shifts:
             return whole
         wanted = invert(query) @ geometry.matrix(params) @ reference
-        return self.matching(whole, wanted, self._shifts)
+        return self._matching(whole, wanted, self._shifts)
 
-    def matching(self, params: Tensor, matrices: Tensor, names: Collection[str]) -> Tensor:
+    def explaining(self, params: Tensor, matrices: Tensor) -> Tensor:
+        """From these params (..., P), those that come nearest to homographies (..., 3, 3)."""
+        free = [p.name for p in self.mechanism.space if p.low < p.high]
+        nearest, wanted = params.flatten(0, -2), (matrices / matrices[..., 2:, 2:]).flatten(0, -3)
+        for _ in range(3):
+            nearest = self._matching(nearest, wanted, free)
+        return nearest.view_as(params).where(nearest.view_as(params).isfinite(), params)
+
+    def _matching(self, params: Tensor, matrices: Tensor, names: Collection[str]) -> Tensor:
         """Params (M, P) with the named ones moved by one linear step towards these matrices."""
         space, geometry = self.mechanism.space, geometry_of(self.mechanism)
         assert geometry

@@ -11,17 +11,18 @@ from torch import Tensor
 
 from mechkit.cells import cell_features
 from mechkit.data.batches import windows
-from mechkit.imaging import Shape, resize, shape_of
-from mechkit.interfaces import Embedding, Estimator, Evidence, Tools
+from mechkit.imaging import Shape, resize
+from mechkit.interfaces import Embedding, Evidence, Tools
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import invert, warp
-from mechkit.recognition.cues import CLOSE, CLOSEST, CUES, NEAR, blemish
+from mechkit.recognition.cues import CLOSE, CUES, NEAR, blemish
 from mechkit.recognition.decision import Terms, joined
 from mechkit.recognition.framing import MARGIN, Framer, Reading, zooming
 from mechkit.recognition.ridge import LocalRidge
 from mechkit.recognition.slant import refined, tones, undone
 
 PRETRAINED = "pretrained"
+_CHUNK = 16
 _LEADERS = 4
 _FINALISTS = 3
 
@@ -38,7 +39,7 @@ class Shots(NamedTuple):
         def shoot(close_ups: Tensor) -> Shots:
             still = _still(close_ups)
             vectors = _described(tools, close_ups, still, still).items()
-            views = undone(_grey(framer, close_ups), still, min(framer.close_side, 2 * CLOSE))
+            views = undone(_grey(framer, close_ups), still, framer.close_side)
             return cls({cue: own[:, 0] for cue, own in vectors}, views.half())
 
         if not framer.close_side:
@@ -66,18 +67,13 @@ def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def _described(tools: Tools, close_ups: Tensor, poses: Tensor, rigid: Tensor) -> dict[str, Tensor]:
     """Vectors (B, V, D) of the views by `poses` (B, V, 3, 3), or by these before any slant."""
-    most = round(close_ups.shape[-1] / MARGIN)
+    close = min(round(close_ups.shape[-1] / MARGIN), CLOSE)
+    views = undone(close_ups, poses, NEAR), undone(close_ups, rigid, close)
+    return {name: cue(tools, _rows(views[cue.is_rigid], len(poses))) for name, cue in CUES.items()}
 
-    @functools.cache
-    def views(side: int, is_rigid: bool) -> Tensor:
-        found = undone(close_ups, rigid if is_rigid else poses, min(side, most))
-        return found.view(*poses.shape[:2], *found.shape[1:])
 
-    usable = {name: cue for name, cue in CUES.items() if cue.side <= max(most, CLOSE)}
-    return {
-        name: cue(tools, views(max(cue.side, CLOSE if cue.is_rigid else NEAR), cue.is_rigid))
-        for name, cue in usable.items()
-    }
+def _rows(views: Tensor, count: int) -> Tensor:
+    return views.view(count, -1, *views.shape[1:])
 
 
 @attrs.frozen
@@ -90,8 +86,6 @@ class Reranker:
     embedding: Embedding | None
     wholes: Tensor
     """(N, 3, 3): `to_whole` of the references."""
-    estimator: Estimator | None = None
-    """Finds the leaders' poses afresh: fine texture and print defeat a coarse grid."""
 
     def __call__(
         self, readings: Sequence[Reading], evidence: Evidence, allowed: Sequence[Tensor]
@@ -100,8 +94,7 @@ class Reranker:
 
         The first choice decides which classes get the last two. The others' blemish is 1.
         """
-        pixels = 2**18 * (1 if self.wholes.is_cpu else 32)
-        chunk = max(1, pixels // max(self.framer.close_side, CLOSE) ** 2)
+        chunk = _CHUNK * (1 if self.wholes.is_cpu else 32)
         chunks = (slice(start, start + chunk) for start in range(0, len(readings), chunk))
         found = (
             self._rerank(readings[rows], evidence.select(rows), [mask[rows] for mask in allowed])
@@ -111,20 +104,24 @@ class Reranker:
         evidence = Evidence(*map(torch.cat, zip(*parts, strict=True)))
         return list(map(joined, zip(*terms, strict=True))), evidence, torch.cat(blemishes)
 
+    def texture_distances(self, reading: Reading) -> Tensor:
+        """To each reference (N,), by the cue that needs no pose."""
+        views = undone(
+            reading.close_up[None], _still(reading.close_up[None]), self.framer.close_side
+        )
+        vectors = {"texture": CUES["texture"](self.tools, views[:, None])}
+        return self.ridge.distances(vectors)["texture"][0, 0]
+
     def _rerank(
         self, readings: Sequence[Reading], evidence: Evidence, allowed: Sequence[Tensor]
     ) -> tuple[list[Terms], Evidence, Tensor]:
         close_ups = torch.stack([reading.close_up for reading in readings])
         leaders = evidence.select(_top(evidence.score, _LEADERS))
-        if self.estimator:
-            leaders = self._estimated(self.estimator, close_ups, evidence)
-        geometry = geometry_of(self.tools.mechanism)
+        geometry, grey = geometry_of(self.tools.mechanism), _grey(self.framer, close_ups)
         poses = self._in_units(geometry.matrix(leaders.params)) if geometry else None
-        grey, sides = _grey(self.framer, close_ups), [] if self.estimator else [NEAR]
-        sides += [CLOSE, 2 * CLOSE] * (self.framer.close_side == CLOSEST)
         vectors: dict[str, Tensor] = {}
         if poses is not None and self.framer.close_side:
-            rigid, poses = poses, self._aligned(grey, leaders.reference, poses, sides)
+            rigid, poses = poses, self._aligned(grey, leaders.reference, poses)
             both = (torch.cat([_still(own), own], 1) for own in (poses, rigid))
             vectors = _described(self.tools, close_ups, *both)
         if self.embedding:
@@ -137,7 +134,7 @@ class Reranker:
 
         # A look-alike's pose may suit a finalist better than the one that it was given.
         rows, classes = finalists = _top(torch.stack(list(terms[0].values())).sum(0), _FINALISTS)
-        apart, view = distances["detail" if "detail" in distances else "layout"][:, 1:].min(1)
+        apart, view = distances["layout"][:, 1:].min(1)
         is_member = allowed[0][:, None] & (self.ridge.classes == classes[..., None])
         references = apart[:, None].where(is_member, torch.inf).argmin(2)
         view = view.gather(1, references)
@@ -147,10 +144,11 @@ class Reranker:
             poses = refined(tones, grey, resize(own, (NEAR, NEAR)), poses, centred=False)
             blemishes[finalists] = blemish(undone(grey, poses, own.shape[-1]), own).view_as(classes)
         else:
-            poses = self._aligned(grey, references, poses, sides[-1:])
+            poses = self._aligned(grey, references, poses)
         evidence = Evidence(*(column.clone() for column in evidence))
         evidence.reference[finalists] = references
-        evidence.params[finalists] = self._explained(leaders.params[rows, view], poses)
+        matrices = self._in_units(poses, inverse=True)
+        evidence.params[finalists] = self.framer.explaining(leaders.params[rows, view], matrices)
         return terms, evidence, blemishes
 
     def _views_of(self, references: Tensor) -> Tensor:
@@ -162,39 +160,10 @@ class Reranker:
         half = zooming(matrices.new_full((), (self.framer.size / 2) ** (-1 if inverse else 1)))
         return invert(half) @ matrices @ half
 
-    def _estimated(self, estimator: Estimator, close_ups: Tensor, evidence: Evidence) -> Evidence:
-        """Half of these leaders are chosen by texture, which needs no pose."""
-        views = undone(close_ups, _still(close_ups), self.framer.close_side)
-        texture = {"texture": CUES["texture"](self.tools, views[:, None])}
-        likeness = 2 - self.ridge.distances(texture)["texture"][:, 0].gather(1, evidence.reference)
-        _, best = _top(evidence.score, _LEADERS // 2)
-        leaders = evidence.select(
-            _top(likeness.scatter(1, best, 3) * (evidence.score > 0), _LEADERS)
-        )
-        sources = self._views_of(leaders.reference)
-        targets = resize(_grey(self.framer, views), shape_of(sources))
-        found = estimator(sources, targets.repeat_interleave(leaders.score.shape[1], 0))
-        params = self.tools.mechanism.space.rescale(
-            found.params[:, 0], self.framer.size / sources.shape[-1]
-        )
-        return leaders._replace(params=params.view_as(leaders.params))
-
-    def _aligned(
-        self, close_ups: Tensor, references: Tensor, poses: Tensor, sides: Sequence[int]
-    ) -> Tensor:
-        own = self._views_of(references)
+    def _aligned(self, close_ups: Tensor, references: Tensor, poses: Tensor) -> Tensor:
         features = functools.partial(cell_features, self.tools.features)
-        for side in sides:
-            poses = refined(features, close_ups, resize(own, (side, side)), poses, side == NEAR)
-        return poses
-
-    def _explained(self, params: Tensor, poses: Tensor) -> Tensor:
-        """The params (B, V, P) that come nearest to homographies, from these."""
-        free = [p.name for p in self.tools.mechanism.space if p.low < p.high]
-        nearest, matrices = params.flatten(0, 1), self._in_units(poses, inverse=True).flatten(0, 1)
-        for _ in range(2):
-            nearest = self.framer.matching(nearest, matrices, free)
-        return nearest.view_as(params).where(nearest.view_as(params).isfinite(), params)
+        own = resize(self._views_of(references), (NEAR, NEAR))
+        return refined(features, close_ups, own, poses, centred=True)
 
     def _pretrained(
         self, readings: Sequence[Reading], references: Tensor, poses: Tensor | None

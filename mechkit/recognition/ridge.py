@@ -12,6 +12,7 @@ _NEIGHBOURS = 64
 _OF_A_CLASS = 8  # or a large class would crowd out its rivals
 _RIDGE = 0.05
 _NARROWING = 8
+_LONE_WIDTH = 0.3  # one class does not show how far apart classes are
 _RESAMPLING = 0.02  # a distance that even copies may have
 
 
@@ -41,6 +42,7 @@ class LocalRidge:
             away = all_distances.take_along_dim(nearest[:, None], 2) + 10 * (1 - used[:, None])
             # The kernel is as wide as the neighbourhood, or as the query is far from it.
             width = (apart * pairs).sum((1, 2), keepdim=True) / count**2
+            width = width.clamp(min=_LONE_WIDTH if self.class_count == 1 else 0)
             width = width.maximum(away.amin((1, 2), keepdim=True)) + _RESAMPLING
             gram, towards = (-apart / width).exp() * pairs + ridge, (-away / width).exp()
             # What a query has in common with all its neighbours speaks for none of them.

@@ -46,7 +46,7 @@ def _read(
         images, names = batch.flattened(), [queries.names[index] for index in indices]
         rows = zip(names, job(names, images), is_blank(images).tolist(), strict=True)
         return [
-            Classification(query=name, status="blank", reason="it is one flat colour")
+            Classification(query=name, status="blank", reason="It is one flat colour.")
             if blank
             else item
             for name, item, blank in rows

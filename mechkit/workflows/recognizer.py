@@ -85,6 +85,7 @@ class Recognizer:
             {**(saved.ranges if saved and not given else {}), **(ranges or {})},
             self.model.task.size,
             lambda mechanism: _tools(self.model, judge, mechanism, verifier is not None),
+            lambda: load_model("planar", "cpu").mechanism,
             self.model.device,
             registry().find("verifier", verifier) if isinstance(verifier, str) else verifier,
             _open_embedding(embedding, self.model.device),
