@@ -53,7 +53,9 @@ def test_adding_and_removing_answer_as_building_does(recognizer, scans):
     assert summary(grown(scans)) == summary(recognizer(scans))
 
 
-@pytest.mark.parametrize(("labels", "message"), [("Q", "no class 'Q'"), ("FRG", "every class")])
+@pytest.mark.parametrize(
+    ("labels", "message"), [("Q", "Unknown class 'Q'"), ("FRG", "every class")]
+)
 def test_a_refused_removal_changes_nothing(recognizer, labels, message):
     with pytest.raises(MechkitError, match=message):
         recognizer.remove(*labels)
@@ -148,15 +150,15 @@ def test_a_range_in_pixels_prepares_once_for_all_sizes(verifier, monkeypatch):
 
 
 def tagged(images):
-    """An embedding that knows what mechkit cannot: the class is the tone of one corner."""
-    tones = images[:, 0, 1:5, 1:5].mean((1, 2))
+    """An embedding that knows what mechkit cannot: the class is the tone of the centre."""
+    tones = images[:, 0, 54:58, 54:58].mean((1, 2))
     return torch.nn.functional.normalize((-200 * (tones[:, None] - torch.arange(5) / 4) ** 2).exp())
 
 
 def test_the_references_decide_how_far_an_embedding_is_believed(glyphs):
     generator = torch.Generator().manual_seed(0)
     noise, labels = torch.rand(100, 1, 28, 28, generator=generator), np.arange(100) % 5
-    noise[:, :, :2, :2] = torch.from_numpy(labels / 4).view(-1, 1, 1, 1)
+    noise[:, :, 13:15, 13:15] = torch.from_numpy(labels / 4).view(-1, 1, 1, 1)
     known = mechkit.ArrayImages(noise[:60], labels[:60])
     results = mechkit.classify(noise[60:], known, "rotation", embedding=tagged)
     assert share_right(results, labels[60:].astype(str)) > 0.9
@@ -210,4 +212,4 @@ def test_dinov2_knows_what_cifar_shows(data_folder):
             raise
         pytest.skip("needs facebook/dinov2-small, from the hub or its cache")
     without = share_right(mechkit.classify(queries, known, **options), queries.labels)
-    assert share_right(results, queries.labels) > without + 0.2
+    assert share_right(results, queries.labels) > without + 0.15

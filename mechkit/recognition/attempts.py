@@ -34,6 +34,7 @@ from mechkit.recognition.reranker import PRETRAINED, Reranker, Shots, to_whole
 from mechkit.recognition.ridge import LocalRidge
 
 _JUDGED = 48
+_MISSING_PART = 0.35
 _KEPT_RANGES = 8
 # The least side of the references at which each closer look shows more.
 _CLOSE_SIDES = ((96, CLOSE), (40, NEAR))
@@ -124,7 +125,8 @@ class Attempts:
         mechanism = with_slant(engine.tools.mechanism, self.setup.homography())
         realigner = Realigner(self.library, engine.matrices, engine.reranker, mechanism)
         terms = engine.calibration.weights.keys() - {*CUES, PRETRAINED} | {DETAIL}
-        return attrs.evolve(engine, reranker=realigner, calibration=calibrated(terms, True, None))
+        calibration = attrs.evolve(calibrated(terms, True, None), blemish_limit=_MISSING_PART)
+        return attrs.evolve(engine, reranker=realigner, calibration=calibration)
 
     def _fit_background(self) -> Background | None:
         if not scales_tone(self._mechanism):  # taking it away would hide that change of tone

@@ -26,13 +26,14 @@ _CUE_WEIGHTS = {
     "texture": (6.0, 0.0),
     "colour": (1.5, 1.0),
     "detail": (0.0, 20.0),
-    "pretrained": (4.0, 3.0),
+    "pretrained": (5.0, 3.0),
 }
 _FAMILIARITY = [0.33, 0.6, -4.0], [0.21, 0.43, -4.0]
 _FAMILIARITY_SPREAD = [0.3, 0.3, 5.0]
 _FIT_ALONE = 7.0
 _RARITY = 0.5
-_SPREAD = 2.0
+_SPREAD = 2.0  # how far the trials may readily move a weight
+_SPREADS = {"rarity": 0.5, "colour": 4.0, "pretrained": 8.0}
 _LEAST_SHARE = 0.25  # members that are unlike each other may still be like their own copies
 _SHARED = 0.79  # of the other weights, where a classifier has a say too
 _UNTRIED_ERROR = 0.15, 0.35
@@ -44,7 +45,7 @@ _RIVALS = 32
 _CLEARLY_BETTER = 1.0
 _LOOK_ALIKE = -2.2  # a symbol with one stroke more may fit as well as this
 _RESAMPLING = -2.6  # even an exact copy may fit no better than this
-_SPECK = 0.35  # a blemish
+_SPECK = 0.4  # a blemish
 
 
 class Trials(NamedTuple):
@@ -75,9 +76,9 @@ class Trials(NamedTuple):
     @property
     def are_telling(self) -> bool:
         """A few that mostly fail show only that members are unlike each other."""
-        return len(self.truth) >= _ENOUGH_TO_BELIEVE or bool(
-            self.is_recognised.float().mean() >= 0.7
-        )
+        guesses = torch.stack(list(self.members.terms.values())).argmax(2)
+        best = (guesses == self.truth).float().mean(1).max()
+        return len(self.truth) >= _ENOUGH_TO_BELIEVE or bool(best >= 0.7)
 
 
 def folds(classes: Tensor, trials: int, thorough: bool) -> Iterator[Tensor]:
@@ -118,7 +119,7 @@ def _fitted(default: dict[str, float], trials: Trials) -> tuple[dict[str, float]
         1, trials.truth[:, None], math.inf
     )
     terms = terms.take_along_dim(logits.topk(min(_RIVALS, logits.shape[1])).indices[..., None], 1)
-    spread = [_RARITY if name == "rarity" else _SPREAD for name in default]
+    spread = [_SPREADS.get(name, _SPREAD) for name in default]
     weights = _logistic(terms, [*default.values()], spread, _LEAST_SHARE)
     is_wrong = (terms @ terms.new_tensor(weights)).argmax(1) > 0
     return dict(zip(default, weights, strict=True)), float(is_wrong.float().mean())
@@ -184,7 +185,8 @@ def with_limits(
         own = columns[torch.arange(len(columns)), trials.truth]
         if len(own) >= _ENOUGH_TO_BELIEVE:
             limits = limits.maximum(own.quantile(0.97, 0))
-        else:  # among so few, one odd member would let every stranger in
+        elif trials.is_recognised.float().mean() >= 0.7:
+            # Among so few, one odd member would let every stranger in.
             limits = limits.maximum(own[trials.is_recognised].amax(0))
     misfit_limit, blemish_limit = limits.tolist()
     return attrs.evolve(

@@ -14,7 +14,7 @@ from mechkit.interfaces import Tools
 NEAR, CLOSE = 64, 128
 """The sides at which views are compared."""
 
-_TONES = 8
+_TONES = 12
 _HUES = 5
 
 
@@ -88,14 +88,14 @@ CUES = {
 
 
 def blemish(views: Tensor, references: Tensor) -> Tensor:
-    """How far (M,), from 0 to 1, the worst difference between two foregrounds exceeds the usual.
+    """How far (M,), up to 1, the worst difference between two foregrounds stands out.
 
     Another pen or focus differs all along a stroke. Another symbol differs in one place.
     """
     side = references.shape[-1]
     both = torch.stack([images.amax(1) for images in (views, references)], 1)
     full = both.flatten(2).topk(side**2 // 64).values[..., -1:, None]
-    first, second = smooth((both / (full + TINY)).clamp(max=1), side / 50).flatten(2).unbind(1)
+    first, second = smooth((both / (full + TINY)).clamp(max=1), side / 70).flatten(2).unbind(1)
     gaps = (first - second).abs()
-    usual = gaps.where(first.maximum(second) > 0.15, torch.nan).nanquantile(0.75, 1)
-    return gaps.amax(1) - usual.nan_to_num()
+    usual = gaps.where(first.maximum(second) > 0.15, torch.nan).nanmedian(1).values
+    return gaps.amax(1) - 4 * usual.nan_to_num()

@@ -12,8 +12,8 @@ from mechkit.alignment.grid import Grid
 from mechkit.alignment.matching import SIDE
 from mechkit.alignment.pipeline import SearchEstimator
 from mechkit.alignment.proposers import Matching
-from mechkit.cells import cell_features
-from mechkit.imaging import Shape, shape_of
+from mechkit.cells import CELL, cell_features, edge_histograms
+from mechkit.imaging import TINY, Shape, shape_of
 from mechkit.interfaces import Evidence
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
@@ -36,6 +36,7 @@ _ATTEMPTS = [
 _POSSIBLE, _LIKELY = 0.02, 0.5
 _ALIGNED, _COMPARED = 3, 16
 _SIDES = 192, 384
+_REGIONS = 6  # a side
 
 
 def with_slant(mechanism: Mechanism, homography: Mechanism) -> Mechanism:
@@ -63,15 +64,17 @@ class Realigner:
         self, readings: Sequence[Reading], evidence: Evidence, allowed: Sequence[Tensor]
     ) -> tuple[list[Terms], Evidence, Tensor]:
         evidence = Evidence(*(column.clone() for column in evidence))
-        term = torch.zeros_like(evidence.score)
+        term, blemishes = torch.zeros_like(evidence.score), torch.ones_like(evidence.score)
         for row, reading in enumerate(readings):
             reference, params, score = evidence.select(slice(row, row + 1))
             classes = self._shortlist(reading, reference[0], score[0])
             shortlist = reference[0, classes].tolist()
             if pose := self._align(reading, shortlist[:_ALIGNED]):
-                term[row, classes] = self._compare(reading, pose[0], shortlist)
+                term[row, classes], blemishes[row, classes] = self._compare(
+                    reading, pose[0], shortlist
+                )
                 params[0, classes] = self._params(params[0, :1], *pose)
-        return [{DETAIL: term}], evidence, torch.ones_like(term)
+        return [{DETAIL: term}], evidence, blemishes
 
     def _shortlist(self, reading: Reading, references: Tensor, score: Tensor) -> Tensor:
         """The verifier's best class, then those that it or their texture ranks highest."""
@@ -98,30 +101,28 @@ class Realigner:
                 break
         return pose
 
-    def _compare(self, reading: Reading, matrix: Tensor, references: list[int]) -> Tensor:
-        """A score for each reference, from the features in which the references differ."""
+    def _compare(
+        self, reading: Reading, matrix: Tensor, references: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        """For each reference: a score, from the features in which they differ, and a blemish."""
         side = _SIDES[self.library.mean_side > _SIDES[0]]
         zoom = zooming(matrix.new_full((1,), side / self.reranker.framer.size))
 
-        def describe(image: Tensor, frame: Shape, onto_canvas: Tensor) -> Tensor:
+        def describe(image: Tensor, frame: Shape, onto_canvas: Tensor) -> tuple[Tensor, ...]:
             view = warp_reduced(image[None], frame, zoom @ onto_canvas, (side, side), "border")
-            return functional.avg_pool2d(
-                cell_features(self.reranker.tools.features, view), 3
-            ).flatten()
+            ones = torch.ones_like(image[None, :1])
+            inside = functional.avg_pool2d(
+                warp_reduced(ones, frame, zoom @ onto_canvas, (side, side)), CELL
+            )
+            edges = edge_histograms(view).square().sum(1, keepdim=True).clamp(max=1)
+            return cell_features(self.reranker.tools.features, view), inside, edges
 
         images = (self.library.read(n).to(matrix.device) for n in references)
         frames = (self.library.frames[n] for n in references)
-        known = torch.stack(list(map(describe, images, frames, self.matrices[references])))
-        asked = describe(reading.content, reading.frame, invert(matrix) @ reading.matrix)
-        spread = known.std(0, correction=0)
-        known, asked = (
-            functional.normalize(x * (spread + 0.1 * spread.mean()), dim=-1) for x in (known, asked)
-        )
-        ridge = LocalRidge(
-            {DETAIL: known}, torch.arange(len(known), device=known.device), len(known)
-        )
-        everyone = torch.ones_like(ridge.classes, dtype=torch.bool)[None]
-        return ridge(ridge.distances({DETAIL: asked[None, None]}), everyone)[DETAIL][0]
+        described = map(describe, images, frames, self.matrices[references])
+        known, inside, edges = map(torch.cat, zip(*described, strict=True))
+        asked, seen, _ = describe(reading.content, reading.frame, invert(matrix) @ reading.matrix)
+        return _scores(known, asked), _missing(known, asked, inside * seen * edges)
 
     def _params(self, start: Tensor, matrix: Tensor, found: Tensor) -> Tensor:
         """The pose (1, P) in the re-ranker's mechanism. Lengths follow from the matrix."""
@@ -130,3 +131,34 @@ class Realigner:
             if parameter.unit not in ("pixels", "1/pixels", "zoom"):
                 start[:, column] = found[self.mechanism.space.index(parameter.name)]
         return self.reranker.framer.explaining(start, matrix[None])
+
+
+def _scores(known: Tensor, asked: Tensor) -> Tensor:
+    known, asked = (functional.avg_pool2d(maps, 3).flatten(1) for maps in (known, asked))
+    spread = known.std(0, correction=0)
+    known, asked = (
+        functional.normalize(x * (spread + 0.1 * spread.mean())) for x in (known, asked)
+    )
+    ridge = LocalRidge({DETAIL: known}, torch.arange(len(known), device=known.device), len(known))
+    everyone = torch.ones_like(ridge.classes, dtype=torch.bool)[None]
+    return ridge(ridge.distances({DETAIL: asked[None]}), everyone)[DETAIL][0]
+
+
+def _missing(known: Tensor, asked: Tensor, weights: Tensor) -> Tensor:
+    """How much worse (M,) the worst region of each reference's edges is matched than is usual.
+
+    A shared background aligns as well as a true match does, but leaves its middle unexplained.
+    """
+    errors = (1 - (known * asked).sum(1, keepdim=True)) * weights
+    width = errors.shape[-1] // _REGIONS
+    error, weight = (
+        functional.avg_pool2d(x, width, width // 4).flatten(1) for x in (errors, weights)
+    )
+    usual = (
+        (error / weight)
+        .where(weight > weight.amax(1, True) / 4, torch.nan)
+        .nanquantile(0.25, 1, True)
+    )
+    return (
+        (error - usual.nan_to_num() * weight) / (weight + weight.amax(1, True) / 4 + TINY)
+    ).amax(1)

@@ -75,6 +75,8 @@ def read_index(path: PathLike, device: Device) -> Index:
             header["embedding"],
             {name: Calibration(**own) for name, own in header["calibrations"].items()},
         )
+    except MechkitError:
+        raise
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise MechkitError(f"{path} is damaged: its parts do not agree. {_REMEDY}") from error
 
