@@ -14,6 +14,7 @@ from mechkit.recognition.engine import FINALISTS, Engine, Verdicts
 from mechkit.results import Classification, Match, Matrix
 
 _SURE = 0.75
+_LEAST_SCORE = 0.45  # calibration takes half of all queries for strangers
 _DOUBTS = (
     "It fits the nearest class worse than that class's members do.",
     "A part of it, or of the nearest reference, has no counterpart.",
@@ -33,7 +34,7 @@ def _trust(confidence: float, doubts: Sequence[float], matches: Sequence[Match])
     status, reason = "ok", None
     if known < 0.5:
         status, reason = "no_match", _DOUBTS[doubts.index(max(doubts))]
-    elif confidence < _SURE or confidence * known < 0.5:
+    elif confidence < _SURE or confidence * known < _LEAST_SCORE:
         status, reason = "ambiguous", _rival(matches)
     return {"score": confidence * known, "status": status, "reason": reason}
 

@@ -45,7 +45,7 @@ _RIVALS = 32
 _CLEARLY_BETTER = 1.0
 _LOOK_ALIKE = -2.2  # a symbol with one stroke more may fit as well as this
 _RESAMPLING = -2.6  # even an exact copy may fit no better than this
-_SPECK = 0.4  # a blemish
+_SPECK = 0.42  # a blemish
 
 
 class Trials(NamedTuple):

@@ -105,7 +105,7 @@ class Realigner:
         self, reading: Reading, matrix: Tensor, references: list[int]
     ) -> tuple[Tensor, Tensor]:
         """For each reference: a score, from the features in which they differ, and a blemish."""
-        side = _SIDES[self.library.mean_side > _SIDES[0]]
+        side = _SIDES[self.library.mean_side > sum(_SIDES) / 2]
         zoom = zooming(matrix.new_full((1,), side / self.reranker.framer.size))
 
         def describe(image: Tensor, frame: Shape, onto_canvas: Tensor) -> tuple[Tensor, ...]:
@@ -114,6 +114,7 @@ class Realigner:
             inside = functional.avg_pool2d(
                 warp_reduced(ones, frame, zoom @ onto_canvas, (side, side)), CELL
             )
+            inside = -functional.max_pool2d(-inside, 7, 1, 3)  # features near an edge see past it
             edges = edge_histograms(view).square().sum(1, keepdim=True).clamp(max=1)
             return cell_features(self.reranker.tools.features, view), inside, edges
 
@@ -122,7 +123,7 @@ class Realigner:
         described = map(describe, images, frames, self.matrices[references])
         known, inside, edges = map(torch.cat, zip(*described, strict=True))
         asked, seen, _ = describe(reading.content, reading.frame, invert(matrix) @ reading.matrix)
-        return _scores(known, asked), _missing(known, asked, inside * seen * edges)
+        return _scores(known * seen, asked * seen), _missing(known, asked, inside * seen * edges)
 
     def _params(self, start: Tensor, matrix: Tensor, found: Tensor) -> Tensor:
         """The pose (1, P) in the re-ranker's mechanism. Lengths follow from the matrix."""

@@ -30,7 +30,7 @@ def is_plain(images: Tensor) -> Tensor:
     """A spotless ground is paper. So is a grainy one that surrounds and outweighs its ink."""
     small = reduced(images, 64)
     paper = Paper.fit(small)
-    is_spotless = (paper.roughness < 0.003) & (paper.bare_border > 0.7)
+    is_spotless = paper.roughness < 0.003
     inked = _inked(paper.ink(small).abs(), 0.1).float().mean((1, 2))
     return is_spotless | ((paper.bare_border > 0.95) & (inked < 0.25))
 
