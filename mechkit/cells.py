@@ -36,6 +36,11 @@ def edge_histograms(images: Tensor) -> Tensor:
     return (bins * usual.rsqrt()).sqrt()
 
 
+def edge_strength(images: Tensor) -> Tensor:
+    """From 0 to 1 (B, 1, H / 4, W / 4)."""
+    return edge_histograms(images).square().sum(1, keepdim=True).clamp(max=1)
+
+
 def cell_features(features: LocalFeatures | None, images: Tensor) -> Tensor:
     """A model's local features of any images. Edge histograms stand in for missing ones."""
     if features is None:
@@ -55,6 +60,6 @@ def centre_window(maps: Tensor) -> Tensor:
 
 def cell_weights(images: Tensor, centred: bool = True) -> Tensor:
     """Weights (B, 1, H / 4, W / 4) that sum to 1. A flat part may be a cut-out's surround."""
-    edges = edge_histograms(images).square().sum(1, keepdim=True).clamp(max=1)
+    edges = edge_strength(images)
     weights = (edges + _FLAT_WEIGHT) * (centre_window(edges) if centred else 1)
     return weights / weights.sum((2, 3), keepdim=True)

@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import attrs
 import numpy as np
 import torch
 
@@ -131,7 +132,8 @@ def run(store):
     times = store.result("one query", one_query)
     store.table("index", ["Anew", "Loading", "Loaded"], [[f"{ms:.1f}" for ms in times]])
 
-    _, untrained, pixels = rivals(mechkit.load_model("wide"))
+    model, untrained, _ = rivals(mechkit.load_model("wide"))
+    pixels = attrs.evolve(mechkit.load_model("pixels:affine"), task=model.task)  # at its ranges
     columns = {
         "DINOv2": dino_alone,
         "With DINOv2": lambda name: thinned(name, embedding=backbone()),

@@ -12,7 +12,7 @@ from mechkit.alignment.grid import Grid
 from mechkit.alignment.matching import SIDE
 from mechkit.alignment.pipeline import SearchEstimator
 from mechkit.alignment.proposers import Matching
-from mechkit.cells import CELL, cell_features, edge_histograms
+from mechkit.cells import CELL, cell_features, edge_strength
 from mechkit.imaging import TINY, Shape, shape_of
 from mechkit.interfaces import Evidence
 from mechkit.mechanisms.base import Mechanism
@@ -108,22 +108,23 @@ class Realigner:
         side = _SIDES[self.library.mean_side > sum(_SIDES) / 2]
         zoom = zooming(matrix.new_full((1,), side / self.reranker.framer.size))
 
-        def describe(image: Tensor, frame: Shape, onto_canvas: Tensor) -> tuple[Tensor, ...]:
-            view = warp_reduced(image[None], frame, zoom @ onto_canvas, (side, side), "border")
-            ones = torch.ones_like(image[None, :1])
-            inside = functional.avg_pool2d(
-                warp_reduced(ones, frame, zoom @ onto_canvas, (side, side)), CELL
-            )
-            inside = -functional.max_pool2d(-inside, 7, 1, 3)  # features near an edge see past it
-            edges = edge_histograms(view).square().sum(1, keepdim=True).clamp(max=1)
-            return cell_features(self.reranker.tools.features, view), inside, edges
+        def draw(image: Tensor, frame: Shape, onto_canvas: Tensor) -> Tensor:
+            """Grey, and where it has any pixels: (1, 2, side, side)."""
+            grey = image.mean(0, keepdim=True)
+            both = torch.cat([grey, torch.ones_like(grey)])[None]
+            return warp_reduced(both, frame, zoom @ onto_canvas, (side, side))
 
         images = (self.library.read(n).to(matrix.device) for n in references)
         frames = (self.library.frames[n] for n in references)
-        described = map(describe, images, frames, self.matrices[references])
-        known, inside, edges = map(torch.cat, zip(*described, strict=True))
-        asked, seen, _ = describe(reading.content, reading.frame, invert(matrix) @ reading.matrix)
-        return _scores(known * seen, asked * seen), _missing(known, asked, inside * seen * edges)
+        query = draw(reading.content, reading.frame, invert(matrix) @ reading.matrix)
+        drawn = torch.cat([query, *map(draw, images, frames, self.matrices[references])])
+        # Features see far, so all must end in the same place.
+        shared = (drawn[:1, 1:] * drawn[1:, 1:].amax(0) > 0.99) & (drawn[:, 1:] > 0.99)
+        mean = (drawn[:, :1] * shared).sum((2, 3), True) / shared.sum((2, 3), True).clamp(min=1)
+        views = drawn[:, :1].where(shared, mean)
+        maps = cell_features(self.reranker.tools.features, views)
+        edges = edge_strength(views[1:]) * (functional.avg_pool2d(shared[1:].float(), CELL) == 1)
+        return _scores(maps[1:], maps[:1]), _missing(maps[1:], maps[:1], edges)
 
     def _params(self, start: Tensor, matrix: Tensor, found: Tensor) -> Tensor:
         """The pose (1, P) in the re-ranker's mechanism. Lengths follow from the matrix."""

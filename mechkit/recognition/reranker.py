@@ -144,7 +144,7 @@ class Reranker:
             poses = refined(tones, grey, resize(own, (NEAR, NEAR)), poses, centred=False)
             blemishes[finalists] = blemish(undone(grey, poses, own.shape[-1]), own).view_as(classes)
         else:
-            poses = self._aligned(grey, references, poses)
+            poses = self._aligned(grey, references, poses, self.framer.close_side)
         evidence = Evidence(*(column.clone() for column in evidence))
         evidence.reference[finalists] = references
         matrices = self._in_units(poses, inverse=True)
@@ -160,9 +160,11 @@ class Reranker:
         half = zooming(matrices.new_full((), (self.framer.size / 2) ** (-1 if inverse else 1)))
         return invert(half) @ matrices @ half
 
-    def _aligned(self, close_ups: Tensor, references: Tensor, poses: Tensor) -> Tensor:
+    def _aligned(
+        self, close_ups: Tensor, references: Tensor, poses: Tensor, side: int = NEAR
+    ) -> Tensor:
         features = functools.partial(cell_features, self.tools.features)
-        own = resize(self._views_of(references), (NEAR, NEAR))
+        own = resize(self._views_of(references), (side, side))
         return refined(features, close_ups, own, poses, centred=True)
 
     def _pretrained(
