@@ -73,5 +73,6 @@ from .workflows.inputs import open_images as open_images
 from .workflows.recognizer import Recognizer as Recognizer
 from .workflows.recognizer import index as index
 from .workflows.scaffold import new_plugin as new_plugin
+from .workflows.stabilize import stabilize as stabilize
 from .workflows.train import Training as Training
 from .workflows.train import train as train

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mechkit
-from examples.benchmarks import symbols
+from examples.benchmarks import stabilising, symbols
 from mechkit.mechanisms import parameters
 from tests import stand_in
 from tests.helpers import moved, params_of, photograph, share_right, transformed
@@ -164,6 +164,13 @@ def test_any_batch_can_be_shrunk_by_any_factor():
     ramp = torch.linspace(0, 1, 2000, device="cuda").expand(1, 1, 2000, -1)
     assert mechkit.resize(ramp[:0], (8, 8)).shape == (0, 1, 8, 8)
     assert mechkit.resize(ramp, (8, 8)).cpu().allclose(shrunk(ramp.cpu(), 8), atol=1e-3)
+
+
+def test_a_stack_is_placed_as_on_the_cpu():
+    frames, _ = stabilising.simulate(count=3, side=64)
+    for to in ("first", "previous"):
+        cpu, gpu = map(params_of, on_both(mechkit.stabilize, frames, to=to))
+        assert (cpu - gpu).abs().max() < 0.05
 
 
 def test_tensors_stay_on_their_device(gpu):

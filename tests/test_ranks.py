@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mechkit
+from examples.benchmarks.stabilising import errors, simulate
 from mechkit import ranks
 from tests.helpers import transformed
 
@@ -82,6 +83,16 @@ def test_two_processes_answer_as_one(cli, command):
             v for v in theirs.values() if isinstance(v, str)
         ]
     assert len(Path("out.csv").read_text().splitlines()) == 22
+
+
+def test_two_processes_write_one_steady_stack():
+    frames, truth = simulate(count=5, side=64)
+    np.save("stack.npy", frames)
+    finished = torchrun("stabilize stack.npy --out out.tif --to first --json")
+    assert finished.returncode == 0, finished.stderr
+    found = [json.loads(line)["matrix"] for line in finished.stdout.splitlines()]
+    assert errors(found, truth, 64).max() < 0.2
+    assert len(mechkit.open_images("out.tif")) == 5
 
 
 def test_two_processes_train_one_model_on_more_data():

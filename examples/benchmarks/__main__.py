@@ -14,6 +14,7 @@ PARTS = [
     "estimation",
     "trust",
     "oxford",
+    "stabilising",
     "speed",
     "pretrained",
 ]

@@ -40,15 +40,21 @@ def best_shifts(sources: Tensor, targets: Tensor, count: int) -> Tensor:
 
 def by_shift(problem: Problem, pairs: MapPairs) -> Beam | None:
     """For tiles, parts of a wider field and faint frames, whose pixels are of one size."""
-    grid, geometry = problem.grid, problem.geometry
-    if geometry is None or len(grid.shifts) < 2:
+    grid = problem.grid
+    if problem.geometry is None or len(grid.shifts) < 2:
         return None
     both = pairs.whitened()[1].sources, pairs.whitened()[1].targets
     sides = sorted(mean_side(p.frame) for p in both)
     factor = min(1, SIDE / (sides[0] * sides[1]) ** 0.5)
     sources, targets = (resize(p.at(factor), scaled_shape(p.frame, factor)) for p in both)
-    dx, dy = (best_shifts(sources, targets, FINALISTS) / factor).flatten(0, 1).T
-    still = grid.still_pose(pairs.device).expand(len(dx), -1)
-    wanted = affine_matrix(dx=dx, dy=dy) @ geometry.matrix(grid.space.from_unit(still))
-    unit = match_matrices(geometry, grid.space, still, wanted, grid.free(grid.shifts, pairs.device))
+    shifts = (best_shifts(sources, targets, FINALISTS) / factor).flatten(0, 1)
+    unit = shifted(problem, grid.still_pose(pairs.device).expand(len(shifts), -1), shifts)
     return Beam.unscored(grid, unit.unflatten(0, (-1, FINALISTS)))
+
+
+def shifted(problem: Problem, unit: Tensor, shifts: Tensor) -> Tensor:
+    """Poses (M, P) of a mechanism that has a matrix, followed by shifts (M, 2)."""
+    grid, geometry, (dx, dy) = problem.grid, problem.geometry, shifts.T
+    assert geometry
+    wanted = affine_matrix(dx=dx, dy=dy) @ geometry.matrix(grid.space.from_unit(unit))
+    return match_matrices(geometry, grid.space, unit, wanted, grid.free(grid.shifts, unit.device))

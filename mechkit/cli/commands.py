@@ -115,6 +115,29 @@ def estimate(targets: tuple[str, ...], as_json: bool, **rest: Any) -> None:
 
 
 @main.command()
+@click.argument("stack", nargs=-1, required=True)
+@click.option("--out", metavar="FILE.tif", required=True, help="The steadied stack to write.")
+@click.option(
+    "--to",
+    type=click.Choice(["mean", "first", "previous"]),
+    default="mean",
+    help="What each frame is measured against.",
+)
+@click.option("--plot", metavar="FILE.png", help="Draw the drift.")
+@options.model("planar")
+@options.ranges
+@options.device
+@options.as_json
+@options.csv
+def stabilize(stack: tuple[str, ...], as_json: bool, **rest: Any) -> None:
+    """Hold the scene of STACK still: a multi-page TIFF, or a folder of frames."""
+    _join_ranks()
+    mechkit.stabilize(
+        options.one_or_all(stack), progress=True, on_result=output.estimate_printer(as_json), **rest
+    )
+
+
+@main.command()
 @click.argument("references")
 @click.option("--out", metavar="FILE", required=True, help="Where to write the index.")
 @options.recognition_model
