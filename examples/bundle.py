@@ -1,15 +1,33 @@
 """Rebuild the models that ship with mechkit: `python -m examples.bundle`."""
 
+import safetensors.torch
+
 import mechkit
+from mechkit.alignment import identifier
 from mechkit.learning.model import BUNDLED
 
-SHIFT = 0.3 * 28
-WIDE = {"angle": (-180, 180), "scale": (0.4, 2.5), "dx": (-SHIFT, SHIFT), "dy": (-SHIFT, SHIFT)}
-MODELS = {"rotation": ("rotation", {}), "affine": ("affine", {}), "wide": ("affine", WIDE)}
+SHIFT, TURN = 0.3 * 28, (-180, 180)
+WIDE = {"angle": TURN, "scale": (0.4, 2.5), "dx": (-SHIFT, SHIFT), "dy": (-SHIFT, SHIFT)}
+PLANAR = {
+    "angle": TURN,
+    "scale": (1 / 4, 4),
+    **dict.fromkeys(("dx", "dy"), (-5 * 28, 5 * 28)),
+    "shear": (-3, 3),
+    "aspect": (1 / 6, 6),
+    **dict.fromkeys(("tilt_x", "tilt_y"), (-0.06, 0.06)),
+}
+NARROWER = {"rotation": ("rotation", {}), "affine": ("affine", {}), "wide": ("affine", WIDE)}
+LONG = {"feature_steps": 7000, "search_rounds": 700, "prior": 0.0}
+BRIEF = {"feature_steps": 1, "search_rounds": 1}
 
 if __name__ == "__main__":
-    for name, (mechanism, ranges) in MODELS.items():
-        run = mechkit.train(
-            mechanism, ranges=ranges, out=BUNDLED / f"{name}.safetensors", progress=True
-        )
-        print(f"{name}: {run.seconds:.0f} s")
+    planar = mechkit.train(
+        "affine+shear+perspective", ranges=PLANAR, settings=LONG, progress=True
+    ).model
+    planar.save(BUNDLED / "planar.safetensors")
+    identifier.BUNDLED.write_bytes(safetensors.torch.save(planar.network.poses.state_dict()))
+    # The others have their own embeddings, and share what took longest to learn.
+    for name, (mechanism, ranges) in NARROWER.items():
+        model = mechkit.train(mechanism, ranges=ranges, settings=BRIEF, progress=True).model
+        model.network.local, model.network.poses = planar.network.local, planar.network.poses
+        model.save(BUNDLED / f"{name}.safetensors")

@@ -15,6 +15,7 @@ PARTS = [
     "trust",
     "oxford",
     "stabilising",
+    "real",
     "speed",
     "pretrained",
 ]

@@ -34,14 +34,15 @@ class Attempt(NamedTuple):
         return isinstance(self.propose, Matching)
 
 
-_LIKELY_MATCHES = [
+_MATCHES = [
+    Attempt(Matching((0,)), without_overlay),
     Attempt(Matching((0,))),
     Attempt(Matching((0,), _TURNS[1:])),
+    Attempt(by_shift),
     Attempt(Matching((0,), side=SIDE / 1.75)),
     Attempt(Matching((-1, 1), _TURNS)),
     Attempt(Matching((-1, 0, 1), stretches=_UPRIGHT_STRETCHES, quarters=(0,))),
     Attempt(Matching((-1, 0, 1), side=2 * SIDE, quarters=(0,))),
-    Attempt(Matching((-1, 0, 1), (-25, 25), side=2 * SIDE, quarters=(0,))),
     Attempt(Matching((-4, -3, -2, 2, 3, 4), _TURNS)),
 ]
 _OBLIQUE_MATCHES = [
@@ -51,41 +52,27 @@ _OBLIQUE_MATCHES = [
 
 
 def attempts_for(problem: Problem) -> list[Attempt]:
-    plugins, grid = registry(), problem.grid
-    scans = [Attempt(by_scan)]
-    if problem.geometry:
-        own = [
-            Attempt(by_scan, functools.partial(MapPairs.through, features=f))
-            for f in plugins.every("feature")
-        ]
-        thorough = functools.partial(by_scan, thorough=True)
-        scans = [*own, *scans]
-        if grid.distorting and not problem.is_large:
-            scans += [attempt._replace(propose=thorough) for attempt in scans]
-        scans.append(Attempt(by_scan if problem.is_large else thorough, MapPairs.whitened))
+    plugins, grid, side = registry(), problem.grid, mean_side(problem.motion.target)
+    shown = [functools.partial(MapPairs.through, features=f) for f in plugins.every("feature")]
+    special = [Attempt(by_scan, show) for show in shown if problem.geometry]
     built = (source.build(problem.mechanism) for source in plugins.every("estimator"))
-    others = [
-        Attempt(functools.partial(by_estimator, estimator)) for estimator in built if estimator
-    ]
+    others = [Attempt(functools.partial(by_estimator, own)) for own in built if own]
     if problem.is_large:
-        return [
-            Attempt(Matching((0,)), without_overlay),
-            *_LIKELY_MATCHES[:2],
-            Attempt(by_shift),
-            *_LIKELY_MATCHES[2:],
-            *scans,
-            *_OBLIQUE_MATCHES,
-            *others,
+        first, later = (special, []) if side < SIDE else ([], special)
+        scans = [
+            *later,
+            Attempt(by_scan),
+            *[Attempt(by_scan, MapPairs.whitened)] * bool(problem.geometry),
         ]
-    is_beyond_scan = any(
-        steps > 2 * NEAR and not p.period for p, steps in zip(grid.space, grid.steps, strict=True)
+        return [*first, *_MATCHES, *scans, *_OBLIQUE_MATCHES, *others]
+    scans = [*special, Attempt(by_scan)]
+    if problem.geometry:
+        thorough = functools.partial(by_scan, thorough=True)
+        scans += [attempt._replace(propose=thorough) for attempt in scans if grid.distorting]
+        scans.append(Attempt(thorough, MapPairs.whitened))
+    # A scan stays near the identity, and matches need a few cells.
+    is_wide = any(
+        n > 2 * NEAR and not p.period for p, n in zip(grid.space, grid.steps, strict=True)
     )
-    return [
-        *scans,
-        *(
-            _LIKELY_MATCHES[:3]
-            if problem.can_match and is_beyond_scan and mean_side(problem.motion.target) > SIDE / 4
-            else ()
-        ),
-        *others,
-    ]
+    matches = _MATCHES[1:4] if is_wide and problem.can_match and side > SIDE / 4 else []
+    return [*scans, *matches, *others]

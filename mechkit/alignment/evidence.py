@@ -17,6 +17,7 @@ from mechkit.alignment.uncertainty import Overlap, Posterior
 from mechkit.imaging import TINY, mean_side
 from mechkit.mechanisms.motion import determinant
 
+_MANY = 300  # cells; fewer may agree by chance
 _RESAMPLING = 0.003  # the error that a change of resampler alone can cause
 
 
@@ -48,8 +49,8 @@ def gather(
         "area": (best.area + 1).log() - 5,
         "explained": 3 * (best.explained - 1) * (not pairs.unbounded),
         "lead": (2 * _lead(level, best, poses, contests)).asinh().clamp(-3, 4),
-        "repetition": -(1.05 - repetition(scenes).clamp(max=1)).log() if can_repeat else 0 * one,
-        "symmetry": -(1.05 - symmetry(scenes, turns).clamp(0, 1)).log() if turns else 0 * one,
+        "repetition": _nearness(repetition(scenes)) if can_repeat else 0 * one,
+        "symmetry": _nearness(symmetry(scenes, turns)) if turns else 0 * one,
         "spread": (posterior.spread / problem.tolerance).clamp(0.01, 3).log() / 2,
         "unbounded": one * pairs.unbounded,
         "whitened": one * isinstance(pairs.targets, WhitenedPyramid),
@@ -60,19 +61,29 @@ def gather(
         "side": one * math.log(level.side / 64),
     }
     if tracking:
-        support = tracking.coarse.support
+        support, contradiction = tracking.coarse.support, _contradiction(tracking.patches.tracks)
         second = (rivals.scores * (is_rival & (distances > 3 * pixel))).amax(1)
         still = overlap.distances(problem.grid.still_pose(unit.device)[None, None])[:, 0]
         found |= {
             **_cells("coarse", tracking.coarse),
             **_cells("fine", tracking.fine),
-            "contradiction": _contradiction(tracking.patches.tracks),
-            "margin": 3 * (1 - second / (support + TINY)).clamp(-0.3, 0.7),
+            "contradiction": 4 * contradiction - 2,
+            # From afar, any two pages of one layout agree all but exactly.
+            "belied": 36 * contradiction.square() * (1 - best.error).clamp(min=0) ** 30,
+            "rivalry": 4 * (second / (support + TINY)).clamp(0.3, 1) ** 4,
             # Pixels can speak of a tie only as far as they agree at all.
-            "tie": 4 * (2 - 2 * found["lead"]).sigmoid() * (1 - best.misfit).clamp(min=0).square(),
+            "tie": 4
+            * (
+                (2 - 2 * found["lead"]).sigmoid() * (1 - best.misfit).clamp(min=0).square()
+            ).square(),
             "stillness": (-still / pixel).exp(),
         }
     return {name: value.expand_as(one).nan_to_num(0, 0, 0) for name, value in found.items()}
+
+
+def _nearness(correlation: Tensor) -> Tensor:
+    """Next to nothing, unless an image matches itself closely."""
+    return 4 * correlation.clamp(0, 1) ** 12
 
 
 def _lead(level: Level, best: Residual, poses: Tensor, is_rival: Tensor) -> Tensor:
@@ -96,10 +107,10 @@ def _cells(name: str, state: Tracked) -> dict[str, Tensor]:
         f"{name} corners": 4 * _mean(agreement, 40 * corners.clamp(min=0)) - 2,
         f"{name} sharpness": (tracks.sharpness.clamp(min=0) + 0.005).log() + 2.5,
         f"{name} share": 4 * _mean(agreement, tracks.texture) - 2,
-        f"{name} count": ((agreement * tracks.texture).sum() + 1).log() - 5,
+        f"{name} fewness": 2 * (_MANY / (tracks.texture.sum() + 1)).log().clamp(0, 3),
     }
 
 
 def _contradiction(tracks: Tracks) -> Tensor:
     """Detail that one image lacks, as in a blurred copy or an empty form, contradicts nothing."""
-    return 4 * _mean((10 * (0.7 - tracks.likeness)).sigmoid(), tracks.prominence.square()) - 2
+    return _mean((10 * (0.7 - tracks.likeness)).sigmoid(), tracks.prominence.square())

@@ -23,7 +23,7 @@ MEASURES = {
     "explained": "++..",
     "lead": ".+..",
     "repetition": ".-.-",
-    "spread": ".-.-",
+    "spread": ".-..",
     "unbounded": "??..",
     "whitened": "??..",
     "freedom": "--..",
@@ -31,14 +31,15 @@ MEASURES = {
     "coarse sharpness": "..+.",
     "coarse share": "..+.",
     "fine corners": "..+.",
-    "fine sharpness": "..++",
+    "fine sharpness": "..+.",
     "fine share": "..++",
-    "fine count": "..+.",
+    "fine fewness": "..-.",
     "contradiction": "..-.",
-    "margin": "...+",
+    "rivalry": "...-",
     "stillness": "..-.",
     "tie": "...-",
     "symmetry": ".-.-",
+    "belied": "..-.",
 }
 _HIDDEN = 16
 
@@ -47,7 +48,7 @@ def as_table(evidence: dict[str, Tensor]) -> Tensor:
     """(B, 1 + M): whether the pairs are large, then their measures."""
     nothing = torch.zeros_like(evidence["fit"])
     columns = (evidence.get(name, nothing) for name in MEASURES)
-    return torch.stack([nothing + ("margin" in evidence), *columns], 1)
+    return torch.stack([nothing + ("rivalry" in evidence), *columns], 1)
 
 
 class PoseIdentifier(nn.Module):

@@ -123,7 +123,7 @@ class Tracker:
     def finish(self, coarse: Tracked) -> Tracking:
         """Up the pyramid on features, then on pixels as far as they agree."""
         fine = self.settled(coarse._replace(moved=1), 2 * SIDE, 2, 3, 0.5)
-        patches = self.settled(fine._replace(moved=1), _FINEST, None, 3, 0.15)
+        patches = self.settled(fine._replace(moved=1), _FINEST, None, 3, 0.08)
         cells, pixels = self._scatter(fine), self._scatter(patches)
         # Each kind of match counts by its own scatter. Patches see only where the pose is close.
         reach = (1 + (cells.misfit / patches.tracks.matches.tolerance).square()).reciprocal()

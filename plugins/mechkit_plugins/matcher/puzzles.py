@@ -17,6 +17,10 @@ Plane: TypeAlias = Callable[[Tensor, Shape, bool], Tensor]
 """An image from its points (B, 2, 2H * 2W), as the first sensor or the second sees it."""
 
 
+_REPEATING = {"scenes": 0.12, "patterns": 0.7, "figures": 0.12, "pages": 0.0}
+_RELATED = {"scenes": 0.75, "patterns": 1.0, "figures": 0.75, "pages": 0.4}
+
+
 class Puzzles(NamedTuple):
     sources: Tensor
     targets: Tensor
@@ -65,14 +69,16 @@ def _figures(dice: Dice, frame: Shape) -> Plane:
 def _pages(dice: Dice, frame: Shape, layout: Tensor) -> Plane:
     """Lines of small marks on a sheet. Pages of one `layout` (B, 3) differ only in the marks."""
     pitch, margin, lid = layout.T[..., None]
-    marks = dice.normal(1, frame[0] // 2, frame[1] // 2)
-    words = dice.normal(1, frame[0] // 6, frame[1] // 5)
+    marks = dice.normal(1, 2 * frame[0] // 3, 2 * frame[1] // 3)
+    words, spacing = dice.normal(1, frame[0] // 6, frame[1] // 5), -0.7 - 2 * lid[..., None]
 
     def draw(points: Tensor, shape: Shape, is_second: bool) -> Tensor:
         reach = torch.maximum(points[:, 0].abs() / frame[1], points[:, 1].abs() / frame[0]) * 2
-        is_line = (points[:, 1] / (5 + 9 * pitch) % 1 < 0.6) & (reach < 0.65 + 0.2 * margin)
-        ink = (4 * sample(marks, points, frame)).clamp(0, 1) * (sample(words, points, frame) > -0.7)
-        tones = (1 - ink[:, 0] * is_line) * ((reach < 0.75 + 0.2 * margin) | (lid < 0.5))
+        is_line = (points[:, 1] / (4 + 8 * pitch) % 1 < 0.6) & (reach < 0.65 + 0.2 * margin)
+        ink = (4 * sample(marks, points, frame)).clamp(0, 1) * (
+            sample(words, points, frame) > spacing
+        )
+        tones = (1 - ink[:, 0] * is_line) * ((reach < 0.75 + 0.2 * margin) | (lid < 0.3))
         blur = dice.uniform(-1.5, 1.2).clamp(min=0.2)
         return smooth(_pooled(tones, shape), blur) + dice.uniform(0, 0.02) * dice.normal(1, *shape)
 
@@ -118,22 +124,22 @@ def _covered(images: list[Tensor], dice: Dice, covers: Tensor) -> list[Tensor]:
 def draw_puzzles(
     dice: Dice, kind: str, frame: Shape, to_source: PointMap, scenes: int, is_large: bool
 ) -> Puzzles:
-    """Of one `kind`: scenes, figures or pages."""
+    """Of one `kind`: scenes, patterns, figures or pages."""
     layout = dice.uniform(0, 1, 3)
 
     def plane() -> Plane:
-        if kind == "scenes":
-            return _scenes(dice, frame, scenes, is_large)
+        if kind in ("scenes", "patterns"):
+            return _scenes(dice, frame, scenes, is_large and kind == "scenes")
         return _figures(dice, frame) if kind == "figures" else _pages(dice, frame, layout)
 
     own, other = plane(), plane()
-    fold, repeats = _folded(dice, frame, 0.12 * (kind != "pages"), kind == "scenes")
+    fold, repeats = _folded(dice, frame, _REPEATING[kind], kind != "figures")
     points = lattice((2 * frame[0], 2 * frame[1]), frame, layout).expand(dice.count, -1, -1)
     moved = to_source(points).nan_to_num(1e3).clamp(-1e4, 1e4)
     if is_large and kind == "scenes":  # no real scene is quite flat
         relief = dice.uniform(-1.5, 2.5).clamp(min=0) * dice.field(5, (2 * frame[0], 2 * frame[1]))
         moved = moved + relief.flatten(2) * dice.normal(2, 1) * 0.7
-    is_related, strangers = dice.chance(0.75), other(moved, frame, True)
+    is_related, strangers = dice.chance(_RELATED[kind]), other(moved, frame, True)
     sources, targets = own(fold(points), frame, False), own(fold(moved), frame, True)
     images = [sources, targets.where(is_related, strangers)]
     if is_large and kind == "scenes":

@@ -31,9 +31,10 @@ _ROUNDS = (
     ("scenes", (256, 256), 4),
     ("figures", (144, 144), 2),
     ("scenes", (32, 40), 12),
+    ("pages", (480, 400), 1),
+    ("patterns", (224, 224), 2),
 )
-_COST_OF_A_WRONG_OK = 3.0
-_COST_OF_A_MISS = 4.0
+_WRONG_OK, _MISS = 3.0, 4.0  # costs
 _DECAY, _DECAY_IF_LARGE = 0.5, 6.0  # real scenes differ more from these than real symbols do
 
 
@@ -59,43 +60,47 @@ def _poses(grid: Grid, dice: Dice) -> Tensor:
     return space.from_unit(unit.clamp(0, 1))
 
 
+def _costs(is_plain: bool, is_large: bool, truth: Tensor, repeats: Tensor) -> Tensor:
+    """What each mistake (N, 2) costs."""
+    if not is_large:
+        return torch.where(truth, 1, _WRONG_OK)
+    # Most large pairs that people bring are related, and more faintly than these. But what looks
+    # right and is not, as a repeat or another plain picture does, must never pass.
+    looks_right = torch.stack([torch.full_like(repeats, is_plain), repeats], 1)
+    misses = torch.tensor([2 * _MISS, _MISS], device=truth.device)
+    return misses.where(truth, torch.where(looks_right, _WRONG_OK * _MISS, 1))
+
+
 def _round(
     search: SearchEstimator, index: int, scenes: int, generator: torch.Generator
 ) -> list[Verdicts]:
-    kind, frame, count = _ROUNDS[index % len(_ROUNDS)]
+    cycle, place = divmod(index, len(_ROUNDS))
+    kind, frame, count = _ROUNDS[place]
     mechanism, dice = search.mechanism, Dice(count, generator)
     params = _poses(Grid.of(mechanism).fitted(frame, frame), dice)
-    is_large = min(frame) > 100
-    puzzles = draw_puzzles(dice, kind, frame, mechanism.point_map(params, frame), scenes, is_large)
+    to_source = mechanism.point_map(params, frame)
+    puzzles = draw_puzzles(dice, kind, frame, to_source, scenes, min(frame) > 100)
     whole, found = search.problem(puzzles.sources, puzzles.targets), []
     points = lattice((8, 8), frame, params) * (0.6 if kind == "figures" else 1)
-    wanted = mechanism.point_map(params, frame)(points)
-    for part in torch.arange(count, device=params.device).split(1 if whole.is_large else count):
+    wanted = to_source(points)
+    parts = torch.arange(count, device=params.device).split(1 if whole.is_large else count)
+    for number, part in enumerate(parts):
         problem = whole.select(part)
-        # The first attempts, and one of the dearer ones.
         attempts = [a for a in attempts_for(problem) if problem.is_large or not a.matches]
-        later = attempts[3:][(index // len(_ROUNDS) + int(part[0])) % max(1, len(attempts) - 3) :][
-            :1
-        ]
-        for own, finding, _ in search.trials(
-            problem, attempts[: 3 if problem.is_large else 5] + later
-        ):
+        if problem.is_large:  # the first few, and one of the dearer ones
+            attempts = [*attempts[:3], attempts[3 + (cycle + number) % (len(attempts) - 3)]]
+        for own, finding, _ in search.trials(problem, attempts):
             rows = part[own]
-            landed = mechanism.point_map(finding.params[:, 0], frame)(points)
+            gaps = mechanism.point_map(finding.params[:, 0], frame)(points) - wanted[rows]
             seen = within(wanted[rows], frame)
-            gaps = (landed - wanted[rows]).norm(dim=1).nan_to_num(1e3)
-            error = (gaps * seen).sum(1) / seen.sum(1).clamp(min=1)
+            error = (gaps.norm(dim=1).nan_to_num(1e3) * seen).sum(1) / seen.sum(1).clamp(min=1)
             is_near = error < problem.tolerance * (2 if problem.is_large else 0.6)
-            is_related = puzzles.is_related[rows]
-            truth = torch.stack([is_related, is_near & ~puzzles.repeats[rows]], 1)
+            is_related, repeats = puzzles.is_related[rows], puzzles.repeats[rows]
+            truth = torch.stack([is_related, is_near & ~repeats], 1)
             # A wrong pose says nothing of how related images look.
             counts = torch.stack([is_near | ~is_related, is_related], 1)
-            # Most large pairs that people bring are related, and more faintly than these.
-            costs = torch.where(truth, _COST_OF_A_MISS if problem.is_large else 1, 1.0)
-            costs[:, 0] = costs[:, 0].where(~(is_related & problem.is_large), 2 * _COST_OF_A_MISS)
-            is_costly = puzzles.repeats[rows, None] | (not problem.is_large)
-            costs = costs.where(truth | ~is_costly, _COST_OF_A_WRONG_OK)
-            found.append(Verdicts(finding.evidence, truth.float(), counts * costs))
+            weight = counts * _costs(kind != "scenes", problem.is_large, truth, repeats)
+            found.append(Verdicts(finding.evidence, truth.float(), weight))
     return found
 
 
@@ -109,7 +114,6 @@ def collect(
     seed: int = 0,
 ) -> Verdicts:
     """The same on every call. Some rounds use plain patches, as a model without features must."""
-    # Light and focus are varied by the camera, and the identifier judges only movement.
     search = SearchEstimator(mechanism, features)
     generator, found = torch.Generator(device).manual_seed(seed), []
     for index in range(rounds):
