@@ -47,13 +47,18 @@ def pick_device(device: Device = "auto") -> torch.device:
         raise MechkitError(f"Cannot use device {device!r}: {cause}. Try `cpu` or `auto`.") from None
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    """Compute in bfloat16 on hardware that is faster at it. Keep sampling grids outside."""
+def fast_type(device: torch.device) -> torch.dtype:
+    """bfloat16 on hardware that is faster at it, and else float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+    return torch.bfloat16 if native else torch.float32
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """Compute in the `fast_type`. Keep sampling grids outside."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=fast_type(device) == torch.bfloat16)
 
 
 @contextlib.contextmanager

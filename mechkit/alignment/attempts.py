@@ -59,12 +59,7 @@ def attempts_for(problem: Problem) -> list[Attempt]:
     others = [Attempt(functools.partial(by_estimator, own)) for own in built if own]
     if problem.is_large:
         first, later = (special, []) if side < SIDE else ([], special)
-        scans = [
-            *later,
-            Attempt(by_scan),
-            *[Attempt(by_scan, MapPairs.whitened)] * bool(problem.geometry),
-        ]
-        return [*first, *_MATCHES, *scans, *_OBLIQUE_MATCHES, *others]
+        return [*first, *_MATCHES, *later, Attempt(by_scan), *_OBLIQUE_MATCHES, *others]
     scans = [*special, Attempt(by_scan)]
     if problem.geometry:
         thorough = functools.partial(by_scan, thorough=True)

@@ -14,7 +14,6 @@ from mechkit.mechanisms.motion import Motion
 _PRIOR = 0.002  # what a match weighs against one squared grid step from the identity
 _FIELD_DEGREE = 3
 _LENIENT = 2.0  # once the outliers are known, the rest are fitted more like least squares
-_BIAS = 0.05  # of the tolerance: an error that all matches may share, and no scatter shows
 
 
 class Matches(NamedTuple):
@@ -108,8 +107,11 @@ class MatchFit:
         rows = torch.zeros(1, dtype=torch.long, device=unit.device)
         return refine(self, self.grid, rows, unit, free, iterations)
 
-    def scatter(self, unit: Tensor) -> Scatter:
-        """A cubic field is fitted to the misses: what it explains is no independent noise."""
+    def scatter(self, unit: Tensor, bias: float) -> Scatter:
+        """A cubic field is fitted to the misses: what it explains is no independent noise.
+
+        `bias` is the share of the tolerance by which all matches may err unseen.
+        """
         matches = self.matches
         misses, slopes = self._linearised(unit)
         weight = matches.weight * matches.agreement(misses)
@@ -126,9 +128,9 @@ class MatchFit:
             ridge = 1e-3 * normal.diagonal().mean() * torch.eye(len(basis), device=unit.device)
             field = solve((normal + ridge)[None], moments[None])[0]
             left = misses - (field @ basis.flatten(1)).view_as(misses)
-        shared = field @ moments + (weight * (_BIAS * matches.tolerance).square()).sum()
+        shared = field @ moments + (weight * (bias * matches.tolerance).square()).sum()
         variance = noise.maximum(shared / len(basis)) + TINY
-        seen = matches.weight * matches.agreement(left)
+        seen = (matches.weight > 0) * matches.agreement(left, 2 * _LENIENT)
         lengths = (field.view(2, -1) @ terms).norm(dim=0)
         misfit = (seen * lengths).sum() / (seen.sum() + TINY)
         weight = matches.weight * matches.agreement(left, _LENIENT) / variance

@@ -19,7 +19,7 @@ from mechkit.cells import CELL, CONTRAST
 from mechkit.imaging import Shape, mean_side, shape_of
 from mechkit.interfaces import LocalFeatures
 from mechkit.mechanisms.points import lattice, sample, within
-from mechkit.runtime import mixed_precision
+from mechkit.runtime import fast_type
 
 SIDE = 176
 ZOOM_STEP = 1.5
@@ -114,16 +114,16 @@ def _nearest(queries: View, keys: View, quarters: Sequence[int]) -> tuple[Tensor
     cells = cells.unflatten(1, queries.valid.shape)[:, ::2, ::2]
     own = (queries.features * queries.valid)[:, ::2, ::2].flatten(1).T.unflatten(1, (-1, 4))
     turned = torch.stack([own.roll(quarter, 2).flatten(1) for quarter in quarters])
-    others = (keys.features * keys.valid).flatten(1)
-    profiles = []
-    for part in turned.flatten(0, 1).split(
-        max(1, _VALUES_AT_ONCE * (1 if turned.is_cpu else 64) // others.shape[1])
-    ):
-        with mixed_precision(part.device):
-            alike = (part @ others).unflatten(1, keys.valid.shape)
+    others = (keys.features * keys.valid).flatten(1).T.to(fast_type(own.device)).contiguous()
+    chunk, profiles = (
+        max(64, _VALUES_AT_ONCE * (1 if own.is_cpu else 64) // len(others) // 64 * 64),
+        [],
+    )
+    for part in turned.flatten(0, 1).to(others.dtype).split(chunk):
+        alike = (others @ part.T).unflatten(0, keys.valid.shape)
         # A maximum is much faster than its index, and positive floats are ordered as their bits.
         bits = alike.view(torch.int16 if alike.itemsize == 2 else torch.int32)
-        profiles.append([bits.amax(axis).view(alike.dtype).float() for axis in (2, 1)])
+        profiles.append([bits.amax(axis).view(alike.dtype).T.float() for axis in (1, 0)])
     index, margins = [], []
     for profile in map(torch.cat, zip(*profiles, strict=True)):
         top, place = profile.max(1, keepdim=True)

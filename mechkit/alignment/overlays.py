@@ -10,7 +10,7 @@ from mechkit.imaging import TINY, mean_side, resize, scaled_shape, shape_of, sta
 
 _SIDE = 176
 _GRAIN_LEFT = 0.35  # two and a half standard deviations, for each one of the grain
-_SAME = 0.98  # a correlation
+_SAME = 0.99  # a correlation
 
 
 def _blurred(images: Tensor, factor: float) -> Tensor:

@@ -103,7 +103,7 @@ class Matching:
         """What only finer views could match must settle on those."""
         unit = tracker.fitted(found)
         state = tracker.track(unit, self.side, 4) if self.side > SIDE else None
-        return tracker.settled(state, self.side, 4).unit if state else unit
+        return tracker.settled(state, self.side, 4, 1).unit if state else unit
 
     def _possible(self, problem: Problem) -> list[Hypothesis]:
         motion, grid = problem.motion, problem.grid

@@ -13,6 +13,8 @@ from mechkit.alignment.tracker import Tracker, Tracking
 from mechkit.imaging import mean_side
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 
+_HOPELESS = 0.65  # settling seldom adds more support than this leaves
+
 
 class Refined(NamedTuple):
     """Candidates, best first. A large pair has the tracking of its best."""
@@ -36,7 +38,9 @@ def refine_large(problem: Problem, pair: MapPairs, beam: Beam, to_beat: float) -
     tracker = Tracker(problem.motion, problem.grid, pair, problem.features, problem.moving)
     starts = beam.unit[beam.contenders()].split(1)
     states = sorted(filter(None, map(tracker.coarse, starts)), key=lambda s: -float(s.support))
-    if not states or (leader := tracker.settled(states[0])).support <= to_beat:
+    if not states or states[0].support < _HOPELESS * to_beat:
+        return None
+    if (leader := tracker.settled(states[0])).support <= to_beat:
         return None
     tracking = tracker.finish(leader)
     states = ([leader._replace(unit=tracking.unit), *states[1:]] + [leader] * FINALISTS)[:FINALISTS]

@@ -117,14 +117,14 @@ class Tracker:
     def coarse(self, unit: Tensor) -> Tracked | None:
         return self.track(unit, SIDE, 3)
 
-    def _scatter(self, state: Tracked) -> Scatter:
-        return MatchFit(self.motion, self.grid, state.tracks.matches).scatter(state.unit)
+    def _scatter(self, state: Tracked, bias: float) -> Scatter:
+        return MatchFit(self.motion, self.grid, state.tracks.matches).scatter(state.unit, bias)
 
     def finish(self, coarse: Tracked) -> Tracking:
         """Up the pyramid on features, then on pixels as far as they agree."""
         fine = self.settled(coarse._replace(moved=1), 2 * SIDE, 2, 3, 0.5)
-        patches = self.settled(fine._replace(moved=1), _FINEST, None, 3, 0.08)
-        cells, pixels = self._scatter(fine), self._scatter(patches)
+        patches = self.settled(fine._replace(moved=1), _FINEST, None, 3, 0.2)
+        cells, pixels = self._scatter(fine, 0.1), self._scatter(patches, 0.04)
         # Each kind of match counts by its own scatter. Patches see only where the pose is close.
         reach = (1 + (cells.misfit / patches.tracks.matches.tolerance).square()).reciprocal()
         pixels = pixels._replace(
@@ -132,6 +132,6 @@ class Tracker:
         )
         fit = MatchFit(self.motion, self.grid, cells.inliers.join(pixels.inliers))
         unit = fit(patches.unit, self.free, 1)
-        return Tracking(
-            unit, coarse, fine, patches, cells.misfit, cells.precision + pixels.precision
-        )
+        # A misfit that is well within the patches' reach is measured better by them.
+        misfit = cells.misfit.where(reach.mean() < 0.8, pixels.misfit)
+        return Tracking(unit, coarse, fine, patches, misfit, cells.precision + pixels.precision)

@@ -12,8 +12,10 @@ from mechkit.cells import CELL, CONTRAST
 from mechkit.imaging import TINY, shape_of
 from mechkit.interfaces import LocalFeatures
 from mechkit.mechanisms.points import lattice
+from mechkit.runtime import fast_type
 
 _BLOCKS = 24  # about this many matches a side
+_OVERSHOOT = 1.25  # maps on one grid of cells agree a little too well at no shift
 _FAINT = 0.02  # of the mean energy of the edges
 
 
@@ -48,15 +50,18 @@ def _texture(energy: Tensor, valid: Tensor) -> Tensor:
 def _cost_volume(source: Tensor, target: Tensor, radius: int) -> Tensor:
     """Correlations (S, S, H, W) of maps (D, H, W) at each shift, the same from either side."""
     (height, width), span = shape_of(target), 2 * radius + 1
-    padded = functional.pad(source[None], (radius,) * 4, "replicate")[0]
-    padded, rows = (maps.permute(1, 2, 0).contiguous() for maps in (padded, target))
-    bands = []
+    rows, others = (maps.to(fast_type(maps.device)).permute(1, 2, 0) for maps in (target, source))
+    y, x = (
+        torch.arange(-radius, n + radius, device=rows.device).clamp(0, n - 1)
+        for n in (height, width)
+    )
+    others, bands = others[y][:, x], []
     for dy in range(span):  # whole rows by a matrix product, of which a band is kept
-        products = rows @ padded[dy : dy + height].mT
+        products = rows @ others[dy : dy + height].mT
         bands.append(
             products.as_strided((span, height, width), (1, products.stride(0), width + span))
         )
-    volume = torch.stack(bands)
+    volume = torch.stack(bands).float()
     padded = functional.pad(volume, (radius,) * 4, "replicate").contiguous()
     down, across, row, _ = padded.stride()
     strides, start = (down - row, across - 1, row, 1), 2 * radius * (row + 1)
@@ -89,7 +94,7 @@ def track_cells(canvas: Canvas, features: LocalFeatures, radius: int) -> Tracks:
     xy = ((ne + sw - nw - se) / 4).clamp(-limit, limit)
     gx, gy = (east - west) / 2, (south - north) / 2
     fraction = torch.stack([yy * gx - xy * gy, xx * gy - xy * gx]) / (xx * yy - xy * xy)
-    shifts = CELL * (offsets[:, y * span + x] + fraction.clamp(-1, 1))
+    shifts = CELL * (offsets[:, y * span + x] + (_OVERSHOOT * fraction).clamp(-1, 1))
     texture_in_reach = texture * (y * span + x == peak)
     weight = texture_in_reach * ((xx + yy) / (1.1 - centre)).sqrt()
     places, curvature = _places(shape, CELL * pool, volume), torch.stack([xx, xy, yy])
@@ -105,13 +110,14 @@ def track_patches(canvas: Canvas) -> Tracks:
     height, width = canvas.shape
     block = max(7, round((height * width) ** 0.5 / (1.7 * _BLOCKS)))
     images = canvas.images[:, 0]
-    # Averages and differences of 2x2 px share their centres, and interpolation alters them little.
-    sums, gaps = images[:, 1:] + images[:, :-1], images[:, 1:] - images[:, :-1]
-    shape = (height - 1) // block, (width - 1) // block
-    planes = images.new_empty(6, height - 1, width - 1)
-    torch.add(sums[..., 1:], sums[..., :-1], out=planes[:2]).mul_(0.5)
-    torch.sub(sums[..., 1:], sums[..., :-1], out=planes[2:4])
-    torch.add(gaps[..., 1:], gaps[..., :-1], out=planes[4:])
+    # Central differences give steps of the right length on a bilinear image.
+    sums = images[:, 1:] + images[:, :-1]
+    sums = sums[..., 1:] + sums[..., :-1]
+    shape = (height - 3) // block, (width - 3) // block
+    planes = images.new_empty(6, height - 3, width - 3)
+    torch.mul(sums[:, 1:-1, 1:-1], 2, out=planes[:2])
+    torch.sub(sums[:, 1:-1, 2:], sums[:, 1:-1, :-2], out=planes[2:4])
+    torch.sub(sums[:, 2:, 1:-1], sums[:, :-2, 1:-1], out=planes[4:])
     blocks = planes.unfold(1, block, block).unfold(2, block, block).permute(1, 2, 0, 3, 4)
     blocks = blocks.reshape(-1, 6, block * block)
     blocks -= blocks.mean(2, keepdim=True)
@@ -128,10 +134,10 @@ def track_patches(canvas: Canvas) -> Tracks:
     wide, tall = xx + damping, yy + damping
     shifts = torch.stack([tall * gx - xy * gy, wide * gy - xy * gx]) / (wide * tall - xy * xy)
     left = (error - shifts[0] * gx - shifts[1] * gy).clamp(0, 2)
-    valid = (functional.avg_pool2d(canvas.valid[..., 1:, 1:], block) > 0.99).flatten()
+    valid = (functional.avg_pool2d(canvas.valid[..., 1:-2, 1:-2], block) > 0.99).flatten()
     texture, likeness = _texture(energy, valid), 1 - left / 2
     weight = texture * (xx + yy) / (left + 0.02) * (2 * likeness - 1).clamp(min=0).square()
-    places = _places(shape, block, images) + 0.5
+    places = _places(shape, block, images) + 1.5
     matches = canvas.matches(places, shifts, torch.stack([xx, xy, yy]), weight, 1.0)
     boldness = (energy / (energy + energy.mean(1, keepdim=True))).amin(0) * valid
     return Tracks(matches, texture, likeness, boldness, canvas.extent, likeness.new_zeros(()))

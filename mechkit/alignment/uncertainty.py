@@ -12,7 +12,7 @@ from mechkit.mechanisms.motion import determinant, local_maps
 from mechkit.mechanisms.points import lattice, sample, within
 
 _SIGNIFICANT = 9.0  # chi-squared: three standard errors
-_UNSEEN = 0.02  # px: no resampling is truer than this
+_UNSEEN = 0.03  # px: no resampling is truer than this
 
 
 @attrs.frozen

@@ -6,6 +6,7 @@ import functools
 import torch
 from kornia.geometry.transform import remap
 from torch import Tensor
+from torch.nn import functional
 
 from mechkit.imaging import Shape, pixel_centres, reductions, resize, scaled_shape, shape_of
 from mechkit.mechanisms.base import Mechanism
@@ -71,9 +72,10 @@ def locate(matrices: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def projected(matrices: Tensor, points: Tensor) -> Tensor:
     """Where matrices (M, 3, 3) take points (M or 1, 2, N). Those past the horizon are NaN."""
-    landed = matrices[..., :2] @ points + matrices[..., 2:]
-    depth = landed[:, 2:]
-    return landed[:, :2] / depth.where(depth > 0, torch.nan)
+    landed = torch.baddbmm(
+        matrices[..., 2:], matrices[..., :2], points.expand(len(matrices), -1, -1)
+    )
+    return landed[:, :2] / functional.threshold(landed[:, 2:], 0, torch.nan)
 
 
 def warp(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros") -> Tensor:

@@ -20,6 +20,7 @@ Factor = TypeVar("Factor", float, Tensor | float)
 
 MAX_VALUE = 1e6
 
+_ANY_ZOOM = 15  # from the least to the most
 _POWER_OF_LENGTH = {"pixels": 1, "1/pixels": -1}
 
 
@@ -137,9 +138,12 @@ class Space:
         is_true = any(p.in_true_pixels for p in self)
         zoom = 1.0 if is_true else min(target) / min(source)
         factors = self.multipliers(min(target) / DECLARED_SIDE, zoom)
-        return self.with_ranges(
-            {p.name: (p.low * f, p.high * f) for p, f in zip(self, factors, strict=True)}
-        )
+        ranges = {p.name: (p.low * f, p.high * f) for p, f in zip(self, factors, strict=True)}
+        for p in self:  # a zoom range that is meant to take anything also takes a part of a field
+            if p.unit == "zoom" and p.high >= _ANY_ZOOM * p.low and not is_true:
+                low, high = ranges[p.name]
+                ranges[p.name] = min(low, max(p.low, 0.8)), max(high, min(p.high, 1.25))
+        return self.with_ranges(ranges)
 
     def declared(self, ranges: Ranges, side: int) -> Ranges:
         """Ranges given in the pixels of an image with this shorter side, as they are declared."""

@@ -73,6 +73,7 @@ def has_point_map(mechanism: Mechanism) -> bool:
         shape = shape_of(images)
         spots = part.point_map(params, shape)(lattice(shape, shape, images))
         gaps = sample(images, spots, shape).view_as(images) - part.apply(images, params)
-        return bool(gaps.abs().mean() < 0.02 * images.mean())
+        is_known = spots[:, :1].isfinite().unflatten(2, shape)
+        return bool(is_known.float().mean() > 0.25 and (gaps * is_known).abs().mean() < 0.005)
 
     return all(part.in_place or only_moves(part) for part in mechanism.parts)
