@@ -25,7 +25,7 @@ from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 
 _SURE = 0.9
-_SURE_IF_LARGE = 0.6  # there, the further attempts cost ten times the first
+_SURE_IF_LARGE = 0.5  # there, the further attempts cost ten times the first
 
 
 class Alignment(NamedTuple):

@@ -67,7 +67,7 @@ def _costs(is_plain: bool, is_large: bool, truth: Tensor, repeats: Tensor) -> Te
     # Most large pairs that people bring are related, and more faintly than these. But what looks
     # right and is not, as a repeat or another plain picture does, must never pass.
     looks_right = torch.stack([torch.full_like(repeats, is_plain), repeats], 1)
-    misses = torch.tensor([2 * _MISS, _MISS], device=truth.device)
+    misses = torch.tensor([(2 if is_plain else 6) * _MISS, _MISS], device=truth.device)
     return misses.where(truth, torch.where(looks_right, _WRONG_OK * _MISS, 1))
 
 
