@@ -82,7 +82,9 @@ def test_learned_features_align_another_sensor_where_pixels_and_untrained_ones_f
     target = warped(other_sensor(SCENE), matrix)
     assert miss(SCENE, target, matrix) < 1
     for model in real.without_learning():
-        assert estimate(SCENE, target, model)[0].status != "ok"
+        [result] = estimate(SCENE, target, model)
+        assert result.status != "ok"
+        assert real.error({"H": matrix}, SCENE, target, result.matrix) > 5
 
 
 def test_opposite_polarity_is_as_exact():
@@ -139,7 +141,7 @@ def test_masked_and_transparent_pixels_are_not_compared(side):
     step, valid = side // 16, np.zeros((side, side), "uint8")
     valid[:, : 2 * side // 5] = 255
     target = np.where(valid, warped(scene, shift(0, step)), warped(scene, shift(0, -step)))
-    assert miss(scene, target, shift(0, -step), "wide") < 0.5
+    assert estimate(scene, target, "wide")[0].params["dy"] == pytest.approx(-step, abs=0.5)
     assert miss(scene, target, shift(0, step), "wide", mask=valid) < 0.3
     assert miss(scene, target, shift(0, step), "wide", target_mask=valid) < 0.3
     assert miss(np.dstack([scene, valid]), target, shift(0, step), "wide") < 0.3

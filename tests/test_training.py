@@ -45,7 +45,9 @@ def test_every_mechanism_trains_and_reports_its_errors(cli, mechanism):
 
 def test_training_beats_the_untrained_network_and_pixels(digits):
     images, labels = digits
-    trained = mechkit.train("rotation", steps=150).model
+    trained = mechkit.train(
+        "rotation", steps=150, settings={"feature_steps": 1, "search_rounds": 1}
+    ).model
     untrained = mechkit.Model.untrained(trained.task, trained.learner, "cpu")
     queries, _ = transformed("rotation", images)
     ours, *others = (

@@ -14,7 +14,8 @@ import mechkit
 from examples.benchmarks.estimation import one_thread
 
 SETS = {"planar": (1, 3), "sensors": (5,), "thermal": (3, 5), "oblique": (5,)}
-UNRELATED = 100
+LEARNING = "planar", "sensors", "thermal"
+UNRELATED = 60
 
 
 def load(name):
@@ -134,10 +135,10 @@ def tools():
     return {
         "mechkit": (ours("planar"), SETS),
         "SIFT": (root_sift, SETS),
-        "SimpleITK": (mutual_information, ("sensors", "thermal")),
+        "SimpleITK": (mutual_information, ("sensors",)),
         "ASIFT": (functools.partial(root_sift, affine=True), ("oblique",)),
-        "mechkit, untrained": (ours(untrained), SETS),
-        "mechkit, pixels": (ours(pixels), SETS),
+        "mechkit, untrained": (ours(untrained), LEARNING),
+        "mechkit, pixels": (ours(pixels), LEARNING),
     }
 
 

@@ -58,8 +58,10 @@ def attempts_for(problem: Problem) -> list[Attempt]:
     built = (source.build(problem.mechanism) for source in plugins.every("estimator"))
     others = [Attempt(functools.partial(by_estimator, own)) for own in built if own]
     if problem.is_large:
+        # A scan is the cheaper way on small images, and where there are no shifts to search.
         first, later = (special, []) if side < SIDE else ([], special)
-        return [*first, *_MATCHES, *later, Attempt(by_scan), *_OBLIQUE_MATCHES, *others]
+        (later if grid.shifts else first).append(Attempt(by_scan))
+        return [*first, *_MATCHES, *later, *_OBLIQUE_MATCHES, *others]
     scans = [*special, Attempt(by_scan)]
     if problem.geometry:
         thorough = functools.partial(by_scan, thorough=True)

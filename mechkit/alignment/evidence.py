@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mechkit.alignment.beam import RANGE_SLACK, Beam
 from mechkit.alignment.direct import Level
+from mechkit.alignment.matching import patch_features
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.pyramid import WhitenedPyramid
@@ -76,6 +77,7 @@ def gather(
             * (
                 (2 - 2 * found["lead"]).sigmoid() * (1 - best.misfit).clamp(min=0).square()
             ).square(),
+            "unlearned": 2 * one * (problem.features is patch_features),
             "stillness": (-still / pixel).exp(),
         }
     return {name: value.expand_as(one).nan_to_num(0, 0, 0) for name, value in found.items()}

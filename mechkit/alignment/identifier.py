@@ -40,6 +40,7 @@ MEASURES = {
     "tie": "...-",
     "symmetry": ".-.-",
     "belied": "..-.",
+    "unlearned": "..--",
 }
 _HIDDEN = 16
 

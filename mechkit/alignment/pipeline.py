@@ -93,8 +93,8 @@ class SearchEstimator:
 
     def solve(self, problem: Problem, attempts: list[Attempt] | None = None) -> Alignment:
         """The best that the attempts find. A large problem holds one pair."""
-        *_, (_, _, best) = self.trials(problem, attempts)
-        return best
+        found = [best for _, _, best in self.trials(problem, attempts)]
+        return found[-1] if found else _nothing(problem)
 
     def trials(
         self, problem: Problem, attempts: list[Attempt] | None = None
@@ -104,7 +104,6 @@ class SearchEstimator:
             attempts = [Attempt(functools.partial(by_estimator, self.proposer), is_final=True)]
         best, sure = _nothing(problem), _SURE_IF_LARGE if problem.is_large else _SURE
         rows = torch.arange(len(problem.grey), device=problem.grey.device)
-        yield rows[:0], best.select(rows[:0]), best
         for attempt in attempts or attempts_for(problem):
             own, pairs = rows, problem.grey.select(rows)
             if attempt.show:
@@ -155,7 +154,7 @@ class SearchEstimator:
         overlap = Overlap.of(problem, unit)
         posterior = simplest = Posterior.of(unit, precision, overlap.metric(unit), problem.moving)
         identity = space.identity(device)
-        if simplify:
+        if simplify and problem.can_match:
             possible = {p.name for p in space if p.low <= p.identity <= p.high} - grid.still
             slight = problem.tolerance / (3 if tracking else 15)
             # Shapes first. A turn or a shift that is dropped may still be in doubt.

@@ -15,7 +15,7 @@ from mechkit.interfaces import LocalFeatures
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry, geometry_of
 from mechkit.mechanisms.motion import Motion
-from mechkit.mechanisms.probes import has_point_map
+from mechkit.mechanisms.probes import follows_resolution, has_point_map
 
 DIRECT_SIDE = 120
 """Whole images are compared pixel by pixel at up to this mean side."""
@@ -59,7 +59,12 @@ class Problem:
 
     @property
     def can_match(self) -> bool:
-        return bool(self.grid.moving) and has_point_map(self.mechanism)
+        """Cells are too coarse for a change whose lengths are fixed in pixels."""
+        mechanism = self.mechanism
+        is_smooth = all(
+            p.in_place or geometry_of(p) or follows_resolution(p) for p in mechanism.parts
+        )
+        return bool(self.grid.moving) and is_smooth and has_point_map(mechanism)
 
     @property
     def is_large(self) -> bool:

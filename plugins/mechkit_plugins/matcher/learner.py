@@ -101,7 +101,7 @@ class Matcher(Learner[MatcherNetwork]):
         @functools.cache
         def marked() -> verdicts.Verdicts:
             """Searching is slow and weighing is quick, so every step sees the same findings."""
-            rounds = self.search_rounds or 1 + self.steps // 25
+            rounds = self.search_rounds or 1 + self.steps // 50
             return verdicts.collect(points.mechanism, local.folded(), rounds, scenes, device)
 
         adamw = functools.partial(torch.optim.AdamW, fused=True)

@@ -21,7 +21,7 @@ from mechkit_plugins.matcher.scenes import Dice
 
 # The kind, the frame and how many pairs, in turn.
 _ROUNDS = (
-    ("figures", (28, 28), 32),
+    ("figures", (28, 28), 8),
     ("scenes", (200, 256), 4),
     ("scenes", (64, 64), 16),
     ("scenes", (320, 400), 3),
@@ -33,6 +33,7 @@ _ROUNDS = (
     ("scenes", (32, 40), 12),
     ("pages", (480, 400), 1),
     ("patterns", (224, 224), 2),
+    ("figures", (28, 28), 24),
 )
 _WRONG_OK, _MISS = 3.0, 4.0  # costs
 _DECAY, _DECAY_IF_LARGE = 0.5, 6.0  # real scenes differ more from these than real symbols do
@@ -100,6 +101,8 @@ def _round(
             # A wrong pose says nothing of how related images look.
             counts = torch.stack([is_near | ~is_related, is_related], 1)
             weight = counts * _costs(kind != "scenes", problem.is_large, truth, repeats)
+            if search.features is None and problem.is_large:  # patches are not for faint matches
+                weight = counts * torch.where(truth, _MISS, _WRONG_OK * _MISS)
             found.append(Verdicts(finding.evidence, truth.float(), weight))
     return found
 
