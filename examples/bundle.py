@@ -17,17 +17,18 @@ PLANAR = {
     **dict.fromkeys(("tilt_x", "tilt_y"), (-0.06, 0.06)),
 }
 NARROWER = {"rotation": ("rotation", {}), "affine": ("affine", {}), "wide": ("affine", WIDE)}
-LONG = {"feature_steps": 7000, "search_rounds": 700, "prior": 0.0}
+LONG = {"feature_steps": 7000, "search_rounds": 550, "prior": 0.0}
 BRIEF = {"feature_steps": 1, "search_rounds": 1}
 
 if __name__ == "__main__":
-    planar = mechkit.train(
-        "affine+shear+perspective", ranges=PLANAR, settings=LONG, progress=True
-    ).model
-    planar.save(BUNDLED / "planar.safetensors")
-    identifier.BUNDLED.write_bytes(safetensors.torch.save(planar.network.poses.state_dict()))
+    planar = mechkit.train("affine+shear+perspective", ranges=PLANAR, settings=LONG).model
+    long = planar.network
+    identifier.BUNDLED.write_bytes(safetensors.torch.save(long.poses.state_dict()))
     # The others have their own embeddings, and share what took longest to learn.
     for name, (mechanism, ranges) in NARROWER.items():
-        model = mechkit.train(mechanism, ranges=ranges, settings=BRIEF, progress=True).model
-        model.network.local, model.network.poses = planar.network.local, planar.network.poses
+        model = mechkit.train(mechanism, ranges=ranges, settings=BRIEF).model
+        model.network.local, model.network.poses = long.local, long.poses
         model.save(BUNDLED / f"{name}.safetensors")
+    # Over the ranges of `planar`, most small figures leave the frame, so it takes that of `wide`.
+    long.encoder, long.calibration = model.network.encoder, model.network.calibration
+    planar.save(BUNDLED / "planar.safetensors")

@@ -20,7 +20,7 @@ def run(name, images, *values):
     return get_mechanism(name)(images, torch.tensor([values], dtype=torch.float32))
 
 
-@parametrize_with_checks([*MATRICES, "brightness", "affine+brightness"])
+@parametrize_with_checks([*MATRICES, "perspective", "lens", "brightness", "affine+brightness"])
 def test_laws(subject, check):
     check(subject)
 

@@ -10,9 +10,10 @@ import torch
 
 import mechkit
 from mechkit import MechkitError
+from mechkit.alignment.identifier import MEASURES
 from mechkit.learning import checkpoint
 from mechkit.learning.model import BUNDLED, read_tensors, write_tensors
-from tests.helpers import share_right, transformed
+from tests.helpers import moved, photograph, share_right, transformed
 
 QUICK = {"steps": 6, "settings": {"batch": 16}, "device": "cpu"}
 MECHANISMS = [
@@ -68,7 +69,7 @@ def test_the_seed_decides_the_file():
     assert not first.equal(other)
 
 
-@pytest.mark.parametrize("stage", ["embedding", "identifier"])
+@pytest.mark.parametrize("stage", ["embedding", "local features", "identifier of poses"])
 def test_a_resumed_run_ends_exactly_like_an_unbroken_one(monkeypatch, stage):
     monkeypatch.setattr(
         checkpoint.Checkpoint, "_due", property(lambda _: 0, lambda *_: None), raising=False
@@ -150,6 +151,9 @@ def test_a_model_from_the_future_asks_for_an_upgrade():
 
 def fingerprint(model):
     waves = (torch.arange(8 * 784.0).view(8, 1, 28, 28) ** 1.1 / 7).sin().clamp(min=0)
+    if model.roles.features:
+        judged = model.search().identifier(torch.ones(1, 1 + len(MEASURES)))[0] / 10
+        return torch.cat([model.roles.features(waves[..., :24, :24])[0, :16, 3, 3], judged])
     if model.roles.embedding:
         return model.roles.embedding(waves)[0, :16]
     if model.roles.renderer:
@@ -164,8 +168,28 @@ def test_released_model_files_open_and_answer_as_they_did(path):
     assert (fingerprint(mechkit.load_model(path, "cpu")) - wanted).norm() < 0.1 * wanted.norm()
 
 
+def test_a_format_1_file_has_no_local_features_and_still_aligns_a_photograph():
+    model = mechkit.load_model(RELEASED[0].with_name("format1-matcher.safetensors"))
+    assert model.roles.features is None
+    [result] = mechkit.estimate(photograph(), moved(photograph(), 20), model)
+    assert (result.status, round(result.params["angle"])) == ("ok", 20)
+
+
+def test_training_teaches_local_features_to_match_across_sensors():
+    mechanism = mechkit.get_mechanism("affine")
+    losses = []
+    mechkit.train(
+        mechanism,
+        steps=1,
+        settings={"batch": 8, "feature_steps": 60},
+        on_step=lambda stage, _, loss: stage.name == "local features" and losses.append(loss),
+    )
+    assert sum(losses[-5:]) < 0.75 * sum(losses[:5])
+
+
 def test_bundled_models_are_small_and_saw_only_noise():
-    for name in ("rotation", "affine", "wide"):
+    for name in ("planar", "rotation", "affine", "wide"):
         model = mechkit.load_model(name)
         assert model.files[0].stat().st_size < 1_000_000
-        assert (model.training["data"], model.learner) == ("noise", type(model.learner)())
+        assert model.training["data"] == "noise"
+        assert model.roles.features is not None

@@ -2,23 +2,21 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import attrs
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mechkit.alignment.attempts import Attempt, attempts_for
 from mechkit.alignment.beam import FINALISTS, Beam
-from mechkit.alignment.evidence import gather
-from mechkit.alignment.identifier import as_table, bundled_identifier
+from mechkit.alignment.identifier import bundled_identifier
 from mechkit.alignment.matching import patch_features
 from mechkit.alignment.prepare import MapPairs, Prepared
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.proposers import by_estimator, sides
-from mechkit.alignment.refine import Refined, refine_large, refine_small, with_tone
-from mechkit.alignment.uncertainty import Overlap, Posterior
+from mechkit.alignment.refine import Refined, refine, refine_small, with_tone
+from mechkit.alignment.score import Alignment as Alignment
+from mechkit.alignment.score import score
 from mechkit.imaging import mean_side
 from mechkit.interfaces import Candidates, Estimator, LocalFeatures
 from mechkit.mechanisms.base import Mechanism
@@ -26,32 +24,6 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE
 
 _SURE = 0.9
 _SURE_IF_LARGE = 0.5  # there, the further attempts cost ten times the first
-
-
-class Alignment(NamedTuple):
-    """What was found for each of B pairs."""
-
-    params: Tensor
-    """(B, K, P): the winner, then its rivals."""
-    support: Tensor
-    """(B, K)"""
-    odds: Tensor
-    """(B, 2): log-odds that the images are related, and that the winner is then the pose."""
-    misfit: Tensor
-    """(B,): the mean movement, in pixels, that no pose of the mechanism explains."""
-    spread: Tensor
-    """(B,): the standard error of a point, in pixels."""
-    overlap: Tensor
-    """(B,): the share of the target that the source covers."""
-    evidence: Tensor
-    """(B, M): what the identifier was shown."""
-
-    @property
-    def log_score(self) -> Tensor:
-        return functional.logsigmoid(self.odds).sum(1)
-
-    def select(self, rows: Tensor) -> "Alignment":
-        return Alignment(*(column[rows] for column in self))
 
 
 @attrs.frozen
@@ -94,7 +66,7 @@ class SearchEstimator:
     def solve(self, problem: Problem, attempts: list[Attempt] | None = None) -> Alignment:
         """The best that the attempts find. A large problem holds one pair."""
         found = [best for _, _, best in self.trials(problem, attempts)]
-        return found[-1] if found else _nothing(problem)
+        return found[-1] if found else Alignment.nothing(problem)
 
     def trials(
         self, problem: Problem, attempts: list[Attempt] | None = None
@@ -102,7 +74,7 @@ class SearchEstimator:
         """For each attempt: the rows still unsure, what it found for them, and the best so far."""
         if self.proposer:
             attempts = [Attempt(functools.partial(by_estimator, self.proposer), is_final=True)]
-        best, sure = _nothing(problem), _SURE_IF_LARGE if problem.is_large else _SURE
+        best, sure = Alignment.nothing(problem), _SURE_IF_LARGE if problem.is_large else _SURE
         rows = torch.arange(len(problem.grey), device=problem.grey.device)
         for attempt in attempts or attempts_for(problem):
             own, pairs = rows, problem.grey.select(rows)
@@ -114,13 +86,7 @@ class SearchEstimator:
             held = best.select(own)
             if (found := self._attempt(attempt, problem.select(own), pairs, held)) is None:
                 continue
-            wins = (found.log_score > held.log_score).nonzero()[:, 0]
-            best = Alignment(
-                *(
-                    old.index_copy(0, own[wins], new[wins])
-                    for old, new in zip(best, found, strict=True)
-                )
-            )
+            best = best.improved(own, found)
             yield own, found, best
             if not len(rows := (best.log_score.exp() < sure).nonzero()[:, 0]):
                 return
@@ -130,58 +96,12 @@ class SearchEstimator:
     ) -> Alignment | None:
         if (beam := attempt.propose(problem, pairs)) is None:
             return None
-        if attempt.is_final:
-            return self._scored(problem, pairs, Refined(beam.padded(FINALISTS)), held, False)
-        if problem.is_large:
-            refined = refine_large(problem, pairs, beam, 1.15 * float(held.support[0, 0]))
-        else:
-            refined = refine_small(problem, pairs, beam)
+        as_proposed = Refined(beam.padded(FINALISTS))
+        refined = as_proposed if attempt.is_final else refine(problem, pairs, beam, held.support)
         if refined is None:
             return None
-        return self._scored(
-            problem, pairs, refined._replace(beam=with_tone(problem, refined.beam)), held, True
-        )
-
-    def _scored(
-        self, problem: Problem, pairs: MapPairs, refined: Refined, held: Alignment, simplify: bool
-    ) -> Alignment:
-        (beam, tracking), grid, device = refined, problem.grid, pairs.device
-        space, unit = grid.space, grid.space.to_unit(beam.params[:, 0])
-        is_plain = problem.geometry and not grid.still
-        level = problem.level(pairs) if is_plain else problem.rendered(detail=1)
-        rows = torch.arange(len(unit), device=device)
-        precision = tracking.precision[None] if tracking else level.precision(rows, unit)
-        overlap = Overlap.of(problem, unit)
-        posterior = simplest = Posterior.of(unit, precision, overlap.metric(unit), problem.moving)
-        identity = space.identity(device)
-        if simplify and problem.can_match:
-            possible = {p.name for p in space if p.low <= p.identity <= p.high} - grid.still
-            slight = problem.tolerance / (3 if tracking else 15)
-            # Shapes first. A turn or a shift that is dropped may still be in doubt.
-            for names, most in (
-                (possible & grid.distorting, 10 * slight),
-                (possible - grid.distorting, slight),
-            ):
-                posterior, columns = simplest, grid.free(names, device)
-                simplest = posterior.simplified(space.to_unit(identity), columns, len(names), most)
-        rivals = Beam(grid, beam.unit[:, 1:], beam.scores[:, 1:])
-        rivals = rivals.join(Beam(grid, space.to_unit(held.params), held.support))
-        table = as_table(gather(problem, pairs, level, posterior, overlap, rivals, tracking))
-        winner = identity.where(simplest.is_dropped, space.wrap(space.from_unit(simplest.unit)))
-        kept = rivals.scores.where(overlap.distances(rivals.unit) > problem.tolerance, -1).topk(
-            FINALISTS - 1
-        )
-        return Alignment(
-            torch.cat(
-                [winner[:, None], rivals.params.take_along_dim(kept.indices[..., None], 1)], 1
-            ),
-            torch.cat([beam.scores[:, :1], rivals.scores.gather(1, kept.indices)], 1),
-            (self.identifier or bundled_identifier(device))(table),
-            tracking.misfit[None] if tracking else torch.zeros_like(overlap.share),
-            posterior.spread,
-            overlap.share,
-            table,
-        )
+        identifier = self.identifier or bundled_identifier(pairs.device)
+        return score(problem, pairs, refined, held, identifier, simplify=not attempt.is_final)
 
     def _from_starts(self, problem: Problem, starts: Tensor) -> Candidates:
         beam = Beam.of(problem.grid, starts)
@@ -190,18 +110,3 @@ class SearchEstimator:
             beam = beam.refined(problem.level(problem.grey, side), problem.moving, 4)
         beam = with_tone(problem, refine_small(problem, problem.grey, beam).beam)
         return Candidates(beam.params, beam.scores.cummin(1).values)
-
-
-def _nothing(problem: Problem) -> Alignment:
-    """What any finding beats."""
-    zeros = problem.grey.targets.images.new_zeros(len(problem.grey))
-    params = problem.grid.space.from_unit(problem.resting_pose).to(zeros.device)
-    return Alignment(
-        params.repeat(len(zeros), FINALISTS, 1),
-        zeros[:, None].repeat(1, FINALISTS),
-        zeros[:, None].repeat(1, 2) - 1e4,
-        zeros,
-        zeros,
-        zeros,
-        as_table({"fit": zeros}),
-    )

@@ -13,6 +13,7 @@ from mechkit.alignment.tracker import Tracker, Tracking
 from mechkit.imaging import mean_side
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 
+_CLEARLY = 1.15  # the same pose, found again, gets about the same support
 _HOPELESS = 0.65  # settling seldom adds more support than this leaves
 
 
@@ -21,6 +22,15 @@ class Refined(NamedTuple):
 
     beam: Beam
     tracking: Tracking | None = None
+
+
+def refine(problem: Problem, pairs: MapPairs, beam: Beam, held: Tensor) -> Refined | None:
+    """None if a large pair's candidates cannot better the support (1, K) that is `held`."""
+    if problem.is_large:
+        refined = refine_large(problem, pairs, beam, _CLEARLY * float(held[0, 0]))
+    else:
+        refined = refine_small(problem, pairs, beam)
+    return refined and refined._replace(beam=with_tone(problem, refined.beam))
 
 
 def refine_small(problem: Problem, pairs: MapPairs, beam: Beam) -> Refined:

@@ -1,8 +1,6 @@
 """One self-contained HTML page that shows the evidence for each answer."""
 
-import base64
 import functools
-import io
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,25 +8,20 @@ import torch
 from torch import Tensor
 
 from mechkit.data.sets import ImageSet
-from mechkit.data.writing import to_pillow
-from mechkit.imaging import reduced, shape_of
+from mechkit.imaging import shape_of
 from mechkit.mechanisms.matrix import warp_reduced
 from mechkit.recognition.answers import verified_answers
 from mechkit.recognition.attempts import Attempts
 from mechkit.recognition.framing import Reading, zooming
 from mechkit.recognition.library import Library
 from mechkit.reports.templates import fill
+from mechkit.reports.thumbnails import data_url
 from mechkit.results import Classification
 from mechkit.runtime import PathLike, replacing
 
 _MOST_CARDS = 300
 _SIDE = 128
-
-
-def _data_url(image: Tensor) -> str:
-    file = io.BytesIO()
-    to_pillow(reduced(image[None], _SIDE)[0]).save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+_thumbnail = functools.partial(data_url, side=_SIDE)
 
 
 def _enlarged(reading: Reading, zoom: int) -> Tensor:
@@ -80,14 +73,14 @@ def write_report(
     @functools.cache
     def thumbnail(library: Library, reference: str, label: str) -> str:
         rows = zip(library.names, library.labels, strict=True)
-        return _data_url(library.read(list(rows).index((reference, label))))
+        return _thumbnail(library.read(list(rows).index((reference, label))))
 
     def card(index: int) -> tuple[Classification, dict[str, str], dict[str, str]]:
         result = results[index]
         if result.status == "unreadable":
             return result, {}, {}
         query = queries.read(index)[None]
-        pictures = {"Query": _data_url(query[0])}
+        pictures = {"Query": _thumbnail(query[0])}
         if result.reference is None or attempts is None:
             return result, pictures, {}
         thumbnails = {
@@ -97,7 +90,7 @@ def write_report(
         }
         pictures["Best reference"] = thumbnails[result.reference]
         compared = _comparison(attempts, query.to(attempts.setup.device), result)
-        pictures |= {name: _data_url(image) for name, image in compared.items()}
+        pictures |= {name: _thumbnail(image) for name, image in compared.items()}
         return result, pictures, thumbnails
 
     order = sorted(range(len(results)), key=lambda index: results[index].score or 0)
