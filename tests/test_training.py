@@ -171,8 +171,8 @@ def test_released_model_files_open_and_answer_as_they_did(path):
 def test_a_format_1_file_has_no_local_features_and_still_aligns_a_photograph():
     model = mechkit.load_model(RELEASED[0].with_name("format1-matcher.safetensors"))
     assert model.roles.features is None
-    [result] = mechkit.estimate(photograph(), moved(photograph(), 20), model)
-    assert (result.status, round(result.params["angle"])) == ("ok", 20)
+    [result] = mechkit.estimate(photograph(), moved(photograph(), dx=7), model)
+    assert (result.status, round(result.params["dx"])) == ("ok", 7)
 
 
 def test_training_teaches_local_features_to_match_across_sensors():
