@@ -19,7 +19,7 @@ from mechkit_plugins.backbone import open_backbone
 DINO = "facebook/dinov2-small"
 UPRIGHT = {"angle": (-20, 20)}
 THINNED = 3  # the comparisons use every third query
-LEFT_OUT = 4  # every fourth class
+FOLDS = 4
 # Folder, references, how many a class, ranges.
 SETS = {
     "Signs, 1 drawing": ("signs", "drawings", 1, UPRIGHT),
@@ -51,11 +51,20 @@ def by_default(name):
     results = recognizer(queries)
     seconds = (time.process_time() - start) / len(queries)
     ok, right = is_ok(results), np.array([r.label for r in results]) == queries.labels
-    unknown = recognizer.classes[::LEFT_OUT]
-    recognizer.remove(*unknown)
-    strangers = is_ok(recognizer(where(queries, lambda _, label: label in unknown)))
-    shares = right, right[ok], ok[right], strangers, right[::THINNED]
+    shares = right, right[ok], ok[right], right[::THINNED]
     return [*(f"{100 * x.mean():.1f}" if len(x) else "" for x in shares), f"{1000 * seconds:.0f}"]
+
+
+def strangers(name):
+    """The percentage that are `ok`, with each quarter of the classes left out in turn."""
+    references, queries, ranges = opened(name, thinned=True)
+    results = []
+    for fold in range(FOLDS):
+        gone = references.classes[fold::FOLDS]
+        known = where(references, lambda _, label, gone=gone: label not in gone)
+        asked = where(queries, lambda _, label, gone=gone: label in gone)
+        results += mechkit.classify(asked, known, ranges=ranges)
+    return f"{100 * is_ok(results).mean():.1f}"
 
 
 def thinned(name, **options):
@@ -126,7 +135,10 @@ def one_query():
 def run(store):
     own = {name: store.result(name, lambda name=name: by_default(name)) for name in SETS}
     header = ["Right", "`ok` that are right", "Right that are `ok`", "Unknown that are `ok`"]
-    rows = [[name, *row[:4], row[5]] for name, row in own.items()]
+    unknown = {
+        name: store.result(f"{name}, unknown", lambda name=name: strangers(name)) for name in SETS
+    }
+    rows = [[name, *row[:3], unknown[name], row[4]] for name, row in own.items()]
     store.table("classes", ["Set, references", *header, "ms a query"], rows)
 
     times = store.result("one query", one_query)
@@ -140,7 +152,7 @@ def run(store):
         "Untrained": functools.partial(thinned, model=untrained),
         "Pixels": functools.partial(thinned, model=pixels),
     }
-    rows = [[name, row[4]] for name, row in own.items()]
+    rows = [[name, row[3]] for name, row in own.items()]
     for title, measure in columns.items():
         for row in rows:
             row.append(

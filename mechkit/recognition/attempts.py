@@ -93,6 +93,8 @@ class Attempts:
             if name not in self._prepared:
                 self._prepared[name] = self._prepare(name)
             engine, _ = self._prepared[name]
+            if not self.setup.ranges:
+                return engine
             space = attrs.evolve(engine.framer, mechanism=self._ranged(side)).remaining().space
             return (
                 engine if space == engine.tools.mechanism.space else self._with_ranges(name, space)

@@ -3,6 +3,7 @@
 import importlib
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from mechkit.host import import_file
 from mechkit.imaging import Shape, fill_frame, shape_of, with_channels
 
 _PIXELS_AT_ONCE = 2**19
+_SWITCHING_MODES = threading.RLock()  # or one thread would put back training mode under another
 
 
 def _shape(size: int | Shape | None) -> Shape | None:
@@ -48,14 +50,15 @@ class Classifier:
     def __call__(self, images: Tensor) -> Tensor:
         """Logits (B, K), on the images' device."""
         modules = self.model.modules() if isinstance(self.model, nn.Module) else ()
-        training = [module for module in modules if module.training]
-        try:
-            for module in training:
-                module.training = False
-            return torch.cat([self._logits(part) for part in images.split(self.piece(images))])
-        finally:
-            for module in training:
-                module.training = True
+        with _SWITCHING_MODES:
+            training = [module for module in modules if module.training]
+            try:
+                for module in training:
+                    module.training = False
+                return torch.cat([self._logits(part) for part in images.split(self.piece(images))])
+            finally:
+                for module in training:
+                    module.training = True
 
     def _logits(self, images: Tensor) -> Tensor:
         images = fill_frame(images, self.size) if self.size else images
