@@ -128,6 +128,20 @@ def test_dim_stars_are_followed_and_not_the_pattern_of_the_sensor():
     assert miss(first, second, shift(6.2, -3.5)) < 0.6
 
 
+def test_a_small_symbol_on_a_large_page_is_placed_and_told_from_another():
+    pages = [
+        cv2.putText(np.full((400, 400), 255, "uint8"), c, (150, 200), 0, 1.5, 0, 3) for c in "RK"
+    ]
+    same, other = estimate(pages[0], [moved(pages[0], 30, 1, 9, 4), pages[1]])
+    assert (same.status, other.status) == ("ok", "no_match")
+    assert list(same.params.values())[:4] == pytest.approx([30, 1, 9, 4], abs=0.4)
+
+
+def test_a_thin_strip_is_aligned():
+    strip = cv2.resize(GREY, (900, 10), interpolation=cv2.INTER_AREA)
+    assert miss(strip, np.roll(strip, 3, 1), shift(3, 0)) < 0.1
+
+
 def test_a_hot_pixel_is_not_all_the_contrast():
     target = np.float32(warped(SCENE, KEYSTONE))
     target[40, 50] = 1e6

@@ -71,5 +71,9 @@ def attempts_for(problem: Problem) -> list[Attempt]:
     is_wide = any(
         n > 2 * NEAR and not p.period for p, n in zip(grid.space, grid.steps, strict=True)
     )
-    matches = _MATCHES[1:4] if is_wide and problem.can_match and side > SIDE / 4 else []
+    matches = (
+        _MATCHES[1:4]
+        if is_wide and problem.can_match and min(problem.motion.target) > SIDE / 4
+        else []
+    )
     return [*scans, *matches, *others]

@@ -5,10 +5,12 @@ import math
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mechkit.alignment.matches import Matches
 from mechkit.alignment.prepare import MapPairs
-from mechkit.imaging import Shape, centres_of, shape_of
+from mechkit.alignment.pyramid import Pyramid
+from mechkit.imaging import Shape, centres_of, mean_side, resize, shape_of
 from mechkit.mechanisms.motion import determinant, inverse_of, local_maps
 from mechkit.mechanisms.points import PointMap, lattice, sample, within
 
@@ -40,6 +42,10 @@ class Canvas:
         is_inside = within(landed, sources.frame)[0] & (areas > 0)
         if len(inside := is_inside.nonzero()[:, 0]) < 4:
             return None
+        overlap = len(inside) / probes.shape[2]
+        # A small thing on a plain ground gets the whole canvas.
+        shown = (is_inside & targets.kept("busy", lambda: _busy(targets))).nonzero()[:, 0]
+        inside = shown if 4 <= len(shown) < len(inside) / 4 else inside
         areas, probes = areas[inside], probes[0, :, inside]
         # A foreshortened source is read a little coarser than its area says, or it would alias.
         stretch = (slopes[0, :, :, inside].square().sum((0, 1)) / 2 * areas).median() ** 0.25
@@ -69,7 +75,7 @@ class Canvas:
             valid = valid * sample(mask, spots, sources.frame).view_as(target)
         if (mask := targets.valid(factor)) is not None:
             valid = valid * mask[..., rows, columns]
-        extent = area * max(1 / math.prod(targets.frame), shrink / math.prod(sources.frame))
+        extent = overlap * max(1, shrink * math.prod(targets.frame) / math.prod(sources.frame))
         images, corner = torch.cat([source.view_as(target), target]), points[..., :1] - 0.5 / factor
         return cls(images, valid, corner, 1 / factor, to_source, min(1, extent))
 
@@ -100,6 +106,13 @@ class Canvas:
             weight * is_known,
             torch.full_like(weight, tolerance * self.pitch),
         )
+
+
+def _busy(images: Pyramid) -> Tensor:
+    """Which probes (N,) lie near any change of tone."""
+    tones = resize(images.at(images.near(176 / mean_side(images.frame))), _PROBES)
+    changes = functional.max_pool2d(torch.cat([tones, -tones]), 5, 1, 2).sum(0).flatten()
+    return changes > 0.03 * changes.max()
 
 
 def _span(low: float, high: float, length: int, count: int) -> slice:

@@ -37,9 +37,9 @@ def gather(
     pixel = mean_side(problem.motion.target) / level.side
     distances = overlap.distances(rivals.unit)
     is_rival = (distances > 1.5 * pixel) & space.contains(rivals.params, RANGE_SLACK)
-    # The winner, moved where it is least constrained, is a rival too.
+    # The winner, moved where it is least constrained, is a rival too. Matches tell that better.
     poses = torch.cat([rivals.unit, posterior.loosest(1.5 * pixel)[:, None]], 1)
-    contests = torch.cat([is_rival, (posterior.spread > 0)[:, None]], 1)
+    contests = torch.cat([is_rival, (posterior.spread > 0)[:, None] & (not tracking)], 1)
     one = torch.ones_like(best.error)
     can_repeat = problem.grid.shifts and not pairs.unbounded
     turns = max((p.high - p.low) / p.period if p.period else 0 for p in space)

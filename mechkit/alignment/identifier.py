@@ -43,6 +43,7 @@ MEASURES = {
     "unlearned": "..--",
 }
 _HIDDEN = 16
+_FEWNESS = 1 + list(MEASURES).index("fine fewness")
 
 
 def as_table(evidence: dict[str, Tensor]) -> Tensor:
@@ -75,7 +76,11 @@ class PoseIdentifier(nn.Module):
         rising, levelling = (table[:, 1:] @ weights + self.thresholds).chunk(2, 2)
         hidden = torch.cat([functional.softplus(rising), -functional.softplus(-levelling)], 2)
         odds = (hidden @ self.outer.abs() + self.bias)[..., 0].T
-        return odds[:, 2:].where(table[:, :1] > 0, odds[:, :2])
+        small, large = odds.chunk(2, 1)
+        # A large pair that shows little, such as one symbol, may prove related as a small one does.
+        is_plain = (table[:, _FEWNESS, None] > 2) & (not self.training)
+        either = torch.cat([small.maximum(large)[:, :1], small.minimum(large)[:, 1:]], 1)
+        return either.where(is_plain, large).where(table[:, :1] > 0, small)
 
 
 @functools.lru_cache(maxsize=8)
@@ -84,4 +89,4 @@ def bundled_identifier(device: torch.device) -> PoseIdentifier:
     with torch.random.fork_rng(devices=[]):
         identifier = PoseIdentifier()
     identifier.load_state_dict(safetensors.torch.load_file(BUNDLED))
-    return identifier.requires_grad_(False).to(device)
+    return identifier.requires_grad_(False).eval().to(device)

@@ -22,6 +22,8 @@ from mechkit.interfaces import Candidates, Estimator, LocalFeatures
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 
+# The attempts after the first few try a hundred hypotheses, of which one may pass by chance.
+_LIKELY, _LONG_SHOT = 3, 1.5  # attempts, and log-odds
 _SURE = 0.9
 _SURE_IF_LARGE = 0.5  # there, the further attempts cost ten times the first
 
@@ -76,7 +78,7 @@ class SearchEstimator:
             attempts = [Attempt(functools.partial(by_estimator, self.proposer), is_final=True)]
         best, sure = Alignment.nothing(problem), _SURE_IF_LARGE if problem.is_large else _SURE
         rows = torch.arange(len(problem.grey), device=problem.grey.device)
-        for attempt in attempts or attempts_for(problem):
+        for rank, attempt in enumerate(attempts or attempts_for(problem)):
             own, pairs = rows, problem.grey.select(rows)
             if attempt.show:
                 suited, pairs = attempt.show(pairs)
@@ -86,6 +88,8 @@ class SearchEstimator:
             held = best.select(own)
             if (found := self._attempt(attempt, problem.select(own), pairs, held)) is None:
                 continue
+            if problem.is_large and rank >= _LIKELY:
+                found.odds[:, 0] -= _LONG_SHOT
             best = best.improved(own, found)
             yield own, found, best
             if not len(rows := (best.log_score.exp() < sure).nonzero()[:, 0]):

@@ -68,10 +68,8 @@ class Problem:
 
     @property
     def is_large(self) -> bool:
-        return (
-            self.can_match
-            and min(map(mean_side, (self.motion.source, self.motion.target))) >= LARGE
-        )
+        frames = self.motion.source, self.motion.target
+        return self.can_match and all(mean_side(f) >= LARGE and min(f) >= LARGE / 2 for f in frames)
 
     @property
     def tolerance(self) -> float:

@@ -49,7 +49,9 @@ class Scan:
         shifts = geometry.shifts(space)
         turned = set(grid.moving) - set(shifts)
         # The ends of a long image move further for the same step.
-        poses = grid.poses(turned, _MAX_POSES, fineness * math.sqrt(max(target) / min(target)))
+        poses = grid.poses(
+            turned, _MAX_POSES, fineness * math.sqrt(min(max(target) / min(target), 4))
+        )
         is_shift = grid.free(shifts, poses.device)
         corners = space.from_unit(sobol(64, len(space)).round())
         moved = geometry.matrix(corners.where(is_shift, poses[:, None][:: len(poses) // 8 + 1]))
