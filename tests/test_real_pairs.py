@@ -130,11 +130,20 @@ def test_dim_stars_are_followed_and_not_the_pattern_of_the_sensor():
 
 def test_a_small_symbol_on_a_large_page_is_placed_and_told_from_another():
     pages = [
-        cv2.putText(np.full((400, 400), 255, "uint8"), c, (150, 200), 0, 1.5, 0, 3) for c in "RK"
+        cv2.putText(np.full((400, 400), 255, "uint8"), c, (150, 200), 0, 1.5, 0, 3) for c in "RKP"
     ]
-    same, other = estimate(pages[0], [moved(pages[0], 30, 1, 9, 4), pages[1]])
-    assert (same.status, other.status) == ("ok", "no_match")
+    same, *others = estimate(pages[0], [moved(pages[0], 30, 1, 9, 4), *pages[1:]])
+    assert [result.status for result in (same, *others)] == ["ok", "no_match", "no_match"]
     assert list(same.params.values())[:4] == pytest.approx([30, 1, 9, 4], abs=0.4)
+
+
+def test_of_two_equal_poses_the_one_in_range_wins_and_a_lone_one_outside_is_reported():
+    twofold = np.minimum(SCENE, SCENE[::-1, ::-1])
+    for angle in (10, -80):
+        [result] = estimate(twofold, moved(twofold, angle), "rotation")
+        assert (result.status, round(result.params["angle"])) == ("ok", angle)
+    [far] = estimate(SCENE, moved(SCENE, dx=130), "affine")
+    assert (far.status, round(far.params["dx"])) == ("out_of_range", 130)
 
 
 def test_a_thin_strip_is_aligned():

@@ -44,7 +44,7 @@ class Canvas:
             return None
         overlap = len(inside) / probes.shape[2]
         # A small thing on a plain ground gets the whole canvas.
-        shown = (is_inside & targets.kept("busy", lambda: _busy(targets))).nonzero()[:, 0]
+        shown = (is_inside & busy(targets)).nonzero()[:, 0]
         inside = shown if 4 <= len(shown) < len(inside) / 4 else inside
         areas, probes = areas[inside], probes[0, :, inside]
         # A foreshortened source is read a little coarser than its area says, or it would alias.
@@ -108,11 +108,15 @@ class Canvas:
         )
 
 
-def _busy(images: Pyramid) -> Tensor:
-    """Which probes (N,) lie near any change of tone."""
-    tones = resize(images.at(images.near(176 / mean_side(images.frame))), _PROBES)
-    changes = functional.max_pool2d(torch.cat([tones, -tones]), 5, 1, 2).sum(0).flatten()
-    return changes > 0.03 * changes.max()
+def busy(image: Pyramid) -> Tensor:
+    """Which probes (N,) of one image lie near any change of tone."""
+
+    def measure() -> Tensor:
+        tones = resize(image.at(image.near(176 / mean_side(image.frame))), _PROBES)
+        changes = functional.max_pool2d(torch.cat([tones, -tones]), 5, 1, 2).sum(0).flatten()
+        return changes > 0.03 * changes.max()
+
+    return image.kept("busy", measure)
 
 
 def _span(low: float, high: float, length: int, count: int) -> slice:

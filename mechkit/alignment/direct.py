@@ -40,7 +40,7 @@ class Level(abc.ABC):
     """How many values one prediction handles."""
     free_tone: bool
     """Whether a gain and an offset between the images are to be ignored."""
-    reach = 1.0
+    reach, leeway = 1.0, 0.25
 
     @abc.abstractmethod
     def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction: ...

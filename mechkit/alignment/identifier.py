@@ -77,9 +77,9 @@ class PoseIdentifier(nn.Module):
         hidden = torch.cat([functional.softplus(rising), -functional.softplus(-levelling)], 2)
         odds = (hidden @ self.outer.abs() + self.bias)[..., 0].T
         small, large = odds.chunk(2, 1)
-        # A large pair that shows little, such as one symbol, may prove related as a small one does.
-        is_plain = (table[:, _FEWNESS, None] > 2) & (not self.training)
-        either = torch.cat([small.maximum(large)[:, :1], small.minimum(large)[:, 1:]], 1)
+        # A large pair that shows little, such as one symbol, must prove related as a small one does.
+        is_plain = (table[:, _FEWNESS, None] > 3) & (not self.training)
+        either = torch.cat([small[:, :1], small.minimum(large)[:, 1:]], 1)
         return either.where(is_plain, large).where(table[:, :1] > 0, small)
 
 

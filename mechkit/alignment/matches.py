@@ -67,7 +67,7 @@ class MatchFit:
     leniency: float = 1.0
     """The tolerance starts this many times as wide (graduated non-convexity)."""
     coarseness: float = 1.0
-    reach = 6.0
+    reach, leeway = 6.0, 2.0
 
     @property
     def side(self) -> float:

@@ -85,7 +85,7 @@ class Matching:
         rows = []
         for row in torch.arange(len(pairs), device=pairs.device).split(1):
             pair = pairs.select(row)
-            tracker = Tracker(problem.motion, problem.grid, pair, problem.features, problem.moving)
+            tracker = Tracker.of(problem, pair)
             found = leading(
                 (
                     one
@@ -121,5 +121,5 @@ class Matching:
             Hypothesis(ZOOM_STEP**step, turn, *way, self.side)
             for step, turn, way in itertools.product(self.zooms, self.turns, self.stretches)
             if least - slack <= step * math.log(ZOOM_STEP) <= most + slack
-            and way[0] + 1 / way[0] <= 1.1 * stretch
+            and way[0] + 1 / way[0] <= 1.25 * stretch
         ]

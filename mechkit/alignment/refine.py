@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mechkit.alignment.beam import FINALISTS, Beam
+from mechkit.alignment.beam import FINALISTS, RANGE_SLACK, Beam
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.proposers import MOST_POSES, sides
-from mechkit.alignment.tracker import Tracker, Tracking
+from mechkit.alignment.tracker import Tracked, Tracker, Tracking
 from mechkit.imaging import mean_side
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 
@@ -45,9 +45,16 @@ def refine_small(problem: Problem, pairs: MapPairs, beam: Beam) -> Refined:
 
 def refine_large(problem: Problem, pair: MapPairs, beam: Beam, to_beat: float) -> Refined | None:
     """Tracking of local features. None if no candidate has more support than `to_beat`."""
-    tracker = Tracker(problem.motion, problem.grid, pair, problem.features, problem.moving)
+    tracker = Tracker.of(problem, pair)
     starts = beam.unit[beam.contenders()].split(1)
-    states = sorted(filter(None, map(tracker.coarse, starts)), key=lambda s: -float(s.support))
+
+    def merit(state: Tracked) -> float:
+        """Of two equal fits, the one inside the ranges wins."""
+        space = problem.grid.space
+        is_inside = space.contains(space.from_unit(state.unit), RANGE_SLACK)
+        return float(state.support * (0.7 + 0.3 * is_inside))
+
+    states = sorted(filter(None, map(tracker.coarse, starts)), key=merit, reverse=True)
     if not states or states[0].support < _HOPELESS * to_beat:
         return None
     if (leader := tracker.settled(states[0])).support <= to_beat:

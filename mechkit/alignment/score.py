@@ -77,7 +77,7 @@ def score(
     if simplify and problem.can_match:
         # A turn or a shift that is dropped may still be in doubt, so it stays in the posterior.
         slight = problem.tolerance / (3 if tracking else 15)
-        posterior = _without(problem, posterior, grid.distorting, 100 * slight)
+        posterior = _without(problem, posterior, grid.distorting, 10 * slight)
         simplest = _without(problem, posterior, frozenset(grid.moving) - grid.distorting, slight)
     winner = space.wrap(space.from_unit(simplest.unit))
     winner = space.identity(unit.device).where(simplest.is_dropped, winner)

@@ -26,6 +26,10 @@ class Objective(Protocol):
     def reach(self) -> float:
         """How many grid steps its linearisation is trusted for."""
 
+    @property
+    def leeway(self) -> float:
+        """How far outside its range, as a share of it, a pose may follow the images."""
+
     def step(self, rows: Tensor, unit: Tensor, free: Tensor) -> Tensor:
         """The change (M, P) for poses of the pairs in `rows` (M,), where `free` (1, P) allows."""
 
@@ -49,7 +53,7 @@ def refine(
 ) -> Tensor:
     """Improve poses (M, P) in the parameters marked `free` (P,)."""
     reach = grid.step_sizes(unit.device)
-    low, high = _limits(grid.space, unit.device)
+    low, high = _limits(grid.space, objective.leeway, unit.device)
 
     unit = unit.clone()
     moving = torch.arange(len(unit), device=unit.device)
@@ -69,8 +73,8 @@ def refine(
     return unit
 
 
-def _limits(space: Space, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A pose may leave its range a little, so that it is reported as outside and not clipped.
+def _limits(space: Space, leeway: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A pose may leave its range, so that it is reported as outside and not clipped.
 
     It never passes an identity that ends the range: there, a blur of less than none, say,
     is meaningless.
@@ -78,7 +82,7 @@ def _limits(space: Space, device: torch.device) -> tuple[Tensor, Tensor]:
     limits = [
         (-1e3, 1e3)
         if p.period
-        else (-0.25 * (p.low != p.identity), 1 + 0.25 * (p.high != p.identity))
+        else (-leeway * (p.low != p.identity), 1 + leeway * (p.high != p.identity))
         for p in space
     ]
     low, high = torch.tensor(limits, device=device).unbind(1)

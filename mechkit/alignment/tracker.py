@@ -7,11 +7,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.alignment.canvas import Canvas
+from mechkit.alignment.canvas import Canvas, busy
 from mechkit.alignment.grid import Grid
 from mechkit.alignment.matches import Matches, MatchFit, Scatter
 from mechkit.alignment.matching import SIDE, Consensus
 from mechkit.alignment.prepare import MapPairs
+from mechkit.alignment.problem import Problem
 from mechkit.alignment.tracking import Tracks, track_cells, track_patches
 from mechkit.imaging import TINY
 from mechkit.interfaces import LocalFeatures
@@ -20,6 +21,7 @@ from mechkit.mechanisms.points import PointMap
 
 _FINEST = 4 * SIDE
 _STARTS = 256
+_LONE = 0.06  # of the frame
 
 
 class Tracked(NamedTuple):
@@ -55,6 +57,13 @@ class Tracker:
     pairs: MapPairs
     features: LocalFeatures
     free: Tensor
+
+    @classmethod
+    def of(cls, problem: Problem, pair: MapPairs) -> "Tracker":
+        """One small thing on a plain ground says nothing of how the whole frame is distorted."""
+        grid, is_lone = problem.grid, busy(pair.targets).float().mean() < _LONE
+        held = grid.free(grid.distorting if problem.geometry else (), pair.device) & is_lone
+        return cls(problem.motion, grid, pair, problem.features, problem.moving & ~held)
 
     def _to_source(self, unit: Tensor) -> PointMap:
         return self.motion.to_source(self.grid.space.from_unit(unit))
