@@ -16,6 +16,7 @@ from mechkit.mechanisms.points import PointMap, lattice, sample, within
 
 _PROBES = 48, 48
 _LEAST_SIDE = 16
+_LONE = 0.06  # of the frame
 
 
 @attrs.frozen
@@ -117,6 +118,11 @@ def busy(image: Pyramid) -> Tensor:
         return changes > 0.03 * changes.max()
 
     return image.kept("busy", measure)
+
+
+def is_lone(image: Pyramid) -> Tensor:
+    """Whether one image shows only something small, on a plain ground."""
+    return busy(image).float().mean() < _LONE
 
 
 def _span(low: float, high: float, length: int, count: int) -> slice:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mechkit.alignment.beam import RANGE_SLACK, Beam
 from mechkit.alignment.direct import Level
+from mechkit.alignment.identifier import PLAIN
 from mechkit.alignment.matching import patch_features
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
@@ -59,15 +60,18 @@ def gather(
             problem.grid.free(problem.grid.distorting, unit.device) & ~posterior.is_dropped
         ).sum(1)
         / 2,
-        "side": one * math.log(level.side / 64),
+        "side": one * math.log(min(level.side, DIRECT_SIDE) / 64),
     }
     if tracking:
         support, contradiction = tracking.coarse.support, _contradiction(tracking.patches.tracks)
         second = (rivals.scores * (is_rival & (distances > 3 * pixel))).amax(1)
         still = overlap.distances(problem.grid.still_pose(unit.device)[None, None])[:, 0]
+        fine = _cells("fine", tracking.fine)
         found |= {
+            # A ground that is all but empty goes on beyond the frame, as paper does.
+            "unbounded": one * (pairs.unbounded | (fine["fine fewness"] > PLAIN)),
             **_cells("coarse", tracking.coarse),
-            **_cells("fine", tracking.fine),
+            **fine,
             "contradiction": 4 * contradiction - 2,
             # From afar, any two pages of one layout agree all but exactly.
             "belied": 36 * contradiction.square() * (1 - best.error).clamp(min=0) ** 30,

@@ -42,6 +42,8 @@ MEASURES = {
     "belied": "..-.",
     "unlearned": "..--",
 }
+PLAIN = 3
+"""The fewness of cells beyond which a pair shows one small thing."""
 _HIDDEN = 16
 _FEWNESS = 1 + list(MEASURES).index("fine fewness")
 
@@ -77,8 +79,8 @@ class PoseIdentifier(nn.Module):
         hidden = torch.cat([functional.softplus(rising), -functional.softplus(-levelling)], 2)
         odds = (hidden @ self.outer.abs() + self.bias)[..., 0].T
         small, large = odds.chunk(2, 1)
-        # A large pair that shows little, such as one symbol, must prove related as a small one does.
-        is_plain = (table[:, _FEWNESS, None] > 3) & (not self.training)
+        # A large pair that shows little, such as one symbol, is judged as a small one too.
+        is_plain = (table[:, _FEWNESS, None] > PLAIN) & (not self.training)
         either = torch.cat([small[:, :1], small.minimum(large)[:, 1:]], 1)
         return either.where(is_plain, large).where(table[:, :1] > 0, small)
 

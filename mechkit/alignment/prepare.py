@@ -120,7 +120,8 @@ class MapPairs:
     def through(self, features: Features) -> tuple[Tensor, "MapPairs"]:
         """The rows that a plugin's features suit, and their maps."""
         both = self.sources, self.targets
-        rows, *maps = features(*(p.at(p.near(1024 / mean_side(p.frame))) for p in both))
+        greys = (p.at(p.near(1024 / mean_side(p.frame))) for p in both)
+        rows, *maps = features(*(g - g.amin((2, 3), keepdim=True) for g in greys))  # black is 0
         sources, targets = (
             Pyramid(
                 unit_energy(own),

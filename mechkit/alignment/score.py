@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.alignment.beam import FINALISTS, Beam
+from mechkit.alignment.canvas import is_lone
 from mechkit.alignment.evidence import gather
 from mechkit.alignment.identifier import as_table
 from mechkit.alignment.prepare import MapPairs
-from mechkit.alignment.problem import Problem
+from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.refine import Refined
 from mechkit.alignment.uncertainty import Overlap, Posterior
 
@@ -69,7 +70,8 @@ def score(
     (beam, tracking), grid = refined, problem.grid
     space, unit = grid.space, grid.space.to_unit(beam.params[:, 0])
     is_plain = problem.geometry and not grid.still
-    level = problem.level(pairs) if is_plain else problem.rendered(detail=1)
+    side = DIRECT_SIDE * (3 if tracking and is_lone(pairs.targets) else 1)
+    level = problem.level(pairs, side) if is_plain else problem.rendered(detail=1)
     rows = torch.arange(len(unit), device=unit.device)
     precision = tracking.precision[None] if tracking else level.precision(rows, unit)
     overlap = Overlap.of(problem, unit)

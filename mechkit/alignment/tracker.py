@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from mechkit.alignment.canvas import Canvas, busy
+from mechkit.alignment.canvas import Canvas, is_lone
 from mechkit.alignment.grid import Grid
 from mechkit.alignment.matches import Matches, MatchFit, Scatter
 from mechkit.alignment.matching import SIDE, Consensus
@@ -21,7 +21,6 @@ from mechkit.mechanisms.points import PointMap
 
 _FINEST = 4 * SIDE
 _STARTS = 256
-_LONE = 0.06  # of the frame
 
 
 class Tracked(NamedTuple):
@@ -61,8 +60,10 @@ class Tracker:
     @classmethod
     def of(cls, problem: Problem, pair: MapPairs) -> "Tracker":
         """One small thing on a plain ground says nothing of how the whole frame is distorted."""
-        grid, is_lone = problem.grid, busy(pair.targets).float().mean() < _LONE
-        held = grid.free(grid.distorting if problem.geometry else (), pair.device) & is_lone
+        grid = problem.grid
+        held = grid.free(grid.distorting if problem.geometry else (), pair.device) & is_lone(
+            pair.targets
+        )
         return cls(problem.motion, grid, pair, problem.features, problem.moving & ~held)
 
     def _to_source(self, unit: Tensor) -> PointMap:
