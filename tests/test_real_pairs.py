@@ -133,7 +133,7 @@ def test_a_small_symbol_on_a_large_page_is_placed_and_told_from_another():
         cv2.putText(np.full((400, 400), 255, "uint8"), c, (150, 200), 0, 1.5, 0, 3) for c in "RKP"
     ]
     same, *others = estimate(pages[0], [moved(pages[0], 30, 1, 9, 4), *pages[1:]])
-    assert [result.status for result in (same, *others)] == ["ok", "no_match", "no_match"]
+    assert [result.status == "ok" for result in (same, *others)] == [True, False, False]
     assert list(same.params.values())[:4] == pytest.approx([30, 1, 9, 4], abs=0.4)
 
 

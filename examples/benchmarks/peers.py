@@ -57,6 +57,24 @@ def sift(source, target):
     return np.eye(3) if matrix is None else np.vstack([matrix, [0, 0, 1]])
 
 
+def sift_as_they_are(source, target):
+    """No enlarging, a low threshold for contrast, and cross-checked matches."""
+    detector = cv2.SIFT_create(contrastThreshold=0.01)
+    (first, ours), (second, theirs) = (
+        detector.detectAndCompute(np.uint8(255 * image), None) for image in (source, target)
+    )
+    if len(first) < 2 or len(second) < 2:
+        return np.eye(3)
+    matches = cv2.BFMatcher(crossCheck=True).match(ours, theirs)
+    points = np.float32([[first[m.queryIdx].pt, second[m.trainIdx].pt] for m in matches])
+    if len(points) < 2:
+        return np.eye(3)
+    matrix, _ = cv2.estimateAffinePartial2D(
+        points[:, 0].copy(), points[:, 1].copy(), ransacReprojThreshold=1.5
+    )
+    return np.eye(3) if matrix is None else np.vstack([matrix, [0, 0, 1]])
+
+
 def fourier_mellin(source, target):
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -104,6 +122,7 @@ PEERS = {
     "OpenCV ECC": ecc,
     "OpenCV ECC, 7 starts": ecc_from_seven_starts,
     "SIFT + RANSAC": sift,
+    "SIFT, not enlarged": sift_as_they_are,
     "imreg_dft": fourier_mellin,
     "scikit-image log-polar": log_polar,
     "pystackreg": stackreg,
