@@ -57,6 +57,7 @@ from .recognition.classifier import Classifier as Classifier
 from .recognition.decision import misfit as misfit
 from .recognition.robust import Robust as Robust
 from .results import Classification as Classification
+from .results import Detection as Detection
 from .results import Estimate as Estimate
 from .results import Match as Match
 from .runtime import mixed_precision as mixed_precision
@@ -69,6 +70,7 @@ from .workflows.estimate import Aligner as Aligner
 from .workflows.estimate import estimate as estimate
 from .workflows.evaluate import Evaluation as Evaluation
 from .workflows.evaluate import evaluate as evaluate
+from .workflows.find import find as find
 from .workflows.inputs import open_images as open_images
 from .workflows.recognizer import Recognizer as Recognizer
 from .workflows.recognizer import index as index

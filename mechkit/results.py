@@ -134,6 +134,21 @@ def _like(image: OneImage, picture: Picture) -> object:
     return samples if isinstance(image, Tensor) else samples.numpy()
 
 
+@attrs.frozen(kw_only=True)
+class Detection(Result):
+    """A copy of a template in a scene. `matrix` takes the template's pixels to the scene's."""
+
+    COLUMNS = ("scene", "label", "x", "y", "params", "matrix", "score", "status", "reason")
+
+    scene: str
+    label: str | None = None
+    x: float | None = None
+    y: float | None = None
+    """Where the template's centre lands."""
+    corners: Matrix | None = attrs.field(default=None, eq=False, repr=False)
+    """(4, 2): where its corners land, clockwise from the top left."""
+
+
 @attrs.frozen
 class Match:
     """The best case for one class: how probable it is, and its evidence if it was verified."""

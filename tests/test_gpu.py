@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mechkit
-from examples.benchmarks import stabilising, symbols
+from examples.benchmarks import finding, stabilising, symbols
 from mechkit.mechanisms import parameters
 from tests import stand_in
 from tests.helpers import moved, params_of, photograph, share_right, transformed
@@ -171,6 +171,13 @@ def test_a_stack_is_placed_as_on_the_cpu():
     for to in ("first", "previous"):
         cpu, gpu = map(params_of, on_both(mechkit.stabilize, frames, to=to))
         assert (cpu - gpu).abs().max() < 0.05
+
+
+def test_copies_are_found_as_on_the_cpu():
+    scene, _ = finding.drawing(0, 2, (150, 200), ["diode"])
+    cpu, gpu = map(params_of, on_both(mechkit.find, finding.symbol("diode"), scene))
+    assert len(cpu) == 2
+    assert (cpu - gpu).abs().max() < 0.2
 
 
 def test_tensors_stay_on_their_device(gpu):

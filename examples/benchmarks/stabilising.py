@@ -31,7 +31,7 @@ def scene_of(name, side):
 
 def simulate(
     name="camera",
-    count=60,
+    count=40,
     side=256,
     photons=1000,
     bleaching=1.0,

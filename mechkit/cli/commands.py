@@ -115,6 +115,22 @@ def estimate(targets: tuple[str, ...], as_json: bool, **rest: Any) -> None:
 
 
 @main.command()
+@click.argument("templates")
+@click.argument("scenes", nargs=-1, required=True)
+@click.option("--overlay", metavar="DIR", help="Write each scene there, with its copies outlined.")
+@options.model("planar")
+@options.ranges
+@options.device
+@options.as_json
+@options.csv
+def find(scenes: tuple[str, ...], as_json: bool, **rest: Any) -> None:
+    """Find every copy of TEMPLATES in SCENES, at any angle and at half to twice the size."""
+    _join_ranks()
+    printer = output.detection_printer(as_json)
+    mechkit.find(scenes=options.one_or_all(scenes), progress=True, on_result=printer, **rest)
+
+
+@main.command()
 @click.argument("stack", nargs=-1, required=True)
 @click.option("--out", metavar="FILE.tif", required=True, help="The steadied stack to write.")
 @click.option(

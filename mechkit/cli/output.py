@@ -69,6 +69,14 @@ def estimate_printer(as_json: bool) -> RowPrinter:
     return RowPrinter(as_json, lambda result: f"{result.source} -> {result.target}")
 
 
+def detection_printer(as_json: bool) -> RowPrinter:
+    def subject(result: Any) -> str:
+        place = result.label and f"{result.label} at {result.x:.1f}, {result.y:.1f}"
+        return f"{result.scene}: {place or '-'}"
+
+    return RowPrinter(as_json, subject)
+
+
 def classification_printer(as_json: bool) -> RowPrinter:
     return RowPrinter(as_json, lambda result: f"{result.query}: {result.label or '-'}")
 

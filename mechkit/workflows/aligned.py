@@ -37,7 +37,7 @@ class AlignedFolder:
     """A file for each target, named after it: a PNG where that holds it, and else a TIFF."""
 
     def __init__(self, folder: PathLike, targets: ImageSet, inputs: Sequence[Path]) -> None:
-        self._folder, self._stems = Path(folder), _stems(targets.names)
+        self._folder, self._stems = Path(folder), stems_of(targets.names)
         # An input that is a link counts both where it is and where it leads.
         homes = {place.parent.resolve() for file in inputs for place in (file, file.resolve())}
         self._holds_inputs = self._folder.resolve() in homes
@@ -73,7 +73,7 @@ class AlignedFolder:
                 other.unlink()
 
 
-def _stems(names: Sequence[str]) -> list[str]:
+def stems_of(names: Sequence[str]) -> list[str]:
     """`stack.tif#3` gives `stack-3`. All are numbered if two would clash."""
     plain = (re.sub(r"(\.\w+)?#(\d+)$", r"-\2.", Path(name).name) for name in names)
     stems = [re.sub("[#:]", "-", re.sub(r"(?<=.)\.[^.]*$", "", name)) for name in plain]

@@ -7,9 +7,12 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from mechkit.alignment.grid import Grid
+from mechkit.errors import MechkitError
 from mechkit.imaging import shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
+from mechkit.mechanisms.probes import has_point_map
 from mechkit.ranks import ranks
 from mechkit.reports.table import flattened, write_csv
 from mechkit.results import Result
@@ -50,10 +53,21 @@ def collect(
     on_result: Callable[[R], object] | None,
 ) -> list[R]:
     """Gather all `count` results, given `rows` for this process's share of them."""
+    rows = with_progress(ranks().merge(rows, count), "Working", count, progress)
+    return deliver(rows, parameters, csv, on_result)
+
+
+def deliver(
+    rows: Iterable[R],
+    parameters: Sequence[str],
+    csv: PathLike | None,
+    on_result: Callable[[R], object] | None,
+) -> list[R]:
+    """Only the leading process reports and writes them."""
     if not ranks().leads:
-        return list(ranks().merge(rows, count))
+        return list(rows)
     results = []
-    for result in with_progress(ranks().merge(rows, count), "Working", count, progress):
+    for result in rows:
         if result.error:
             log.warning("%s", result.error)
         if on_result:
@@ -62,3 +76,8 @@ def collect(
     if csv is not None:
         write_csv((flattened(result, parameters) for result in results), csv)
     return results
+
+
+def check_only_moves(mechanism: Mechanism) -> None:
+    if Grid.of(mechanism).still or not has_point_map(mechanism):
+        raise MechkitError(f"{mechanism.name!r} does more than move points. Use another model.")

@@ -8,7 +8,6 @@ import attrs
 import numpy as np
 import torch
 
-from mechkit.alignment.grid import Grid
 from mechkit.alignment.outcomes import estimates
 from mechkit.alignment.pipeline import Alignment
 from mechkit.alignment.stacks import OPENING, Frames, Registrar, composed, rows_of
@@ -19,7 +18,6 @@ from mechkit.data.writing import write_stack
 from mechkit.errors import MechkitError, unknown_name
 from mechkit.learning.model import DEFAULT, Model, load_model
 from mechkit.mechanisms.parameters import Ranges
-from mechkit.mechanisms.probes import has_point_map
 from mechkit.ranks import ranks
 from mechkit.reports.drift import write_drift
 from mechkit.reports.plots import check_plot_name
@@ -27,7 +25,7 @@ from mechkit.results import Estimate
 from mechkit.runtime import Device, PathLike, check_outputs, plain_torch, with_progress
 from mechkit.workflows.frames import Fault, Stack
 from mechkit.workflows.inputs import Images, open_images
-from mechkit.workflows.rows import collect, for_each_size
+from mechkit.workflows.rows import check_only_moves, collect, for_each_size
 
 Reference: TypeAlias = Literal["mean", "first", "previous"]
 
@@ -60,10 +58,7 @@ def stabilize(
         raise MechkitError(f"Cannot write a stack into {out}. End the name with .tif.")
     check_plot_name(plot)
     model, images = load_model(model, device), open_images(stack, "stack")
-    if Grid.of(model.mechanism).still or not has_point_map(model.mechanism):
-        raise MechkitError(
-            f"{model.mechanism.name!r} does more than move points. Use another model."
-        )
+    check_only_moves(model.mechanism)
     check_outputs([out, plot, csv], [*images.files, *model.files])
     frames = Stack(images, model.device)
     search = for_each_size(model.mechanism, ranges, model.search)(frames.model.pixels)
