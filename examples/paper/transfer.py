@@ -1,4 +1,4 @@
-"""Why scale, learned on Bernoulli noise, does not carry over to digits."""
+"""How scale, learned on Bernoulli noise, carries over to digits as training goes on."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ STEPS = (250, 750, 2250)
 
 
 def from_grain(model):
-    """Errors where the source and the target are different noise, so that nothing corresponds."""
+    """Estimates where the source and the target are different noise, so that nothing corresponds."""
     mechanism, noise = model.mechanism, mechkit.open_images("bernoulli")
     generator = torch.Generator(model.device).manual_seed(1)
     first, truth = (mechanism.sample(learning.PAIRS, generator) for _ in range(2))
