@@ -11,7 +11,7 @@ STEPS = (250, 750, 2250)
 
 
 def from_grain(model):
-    """Estimates where the source and the target are different noise, so that nothing corresponds."""
+    """Estimates where source and target are different noise, so that nothing corresponds."""
     mechanism, noise = model.mechanism, mechkit.open_images("bernoulli")
     generator = torch.Generator(model.device).manual_seed(1)
     first, truth = (mechanism.sample(learning.PAIRS, generator) for _ in range(2))
