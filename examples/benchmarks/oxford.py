@@ -41,7 +41,10 @@ def measure(scene, number):
     z, w = points[0] + 1j * points[1], truth[0] + 1j * truth[1]
     least = np.abs(np.polyval(np.polyfit(z, w, 1), z) - w).mean()
 
-    model, floats = mechkit.load_model(), [image / np.float32(255) for image in (source, target)]
+    model, floats = (
+        mechkit.load_model("wide"),
+        [image / np.float32(255) for image in (source, target)],
+    )
     [ours], our_time = fastest(lambda: mechkit.estimate(source, target, model))
     theirs, their_time = fastest(lambda: sift(*floats))
     errors = [
