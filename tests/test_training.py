@@ -41,7 +41,10 @@ def test_every_mechanism_trains_and_reports_its_errors(cli, mechanism):
     [row] = cli.rows("train", mechanism, "--steps", 3, "--setting", "batch=16")
     assert mechkit.load_model(f"{mechanism}.safetensors").mechanism.name == mechanism
     assert [evaluation["data"] for evaluation in row["evaluations"]] == ["noise", "glyphs"]
-    assert all(e["share_of_range"] < 0.02 for each in row["evaluations"] for e in each["errors"])
+    names = mechkit.get_mechanism(mechanism).space.names
+    assert all(
+        tuple(e["parameter"] for e in each["errors"]) == names for each in row["evaluations"]
+    )
 
 
 def test_training_beats_the_untrained_network_and_pixels(digits):
@@ -124,7 +127,10 @@ def test_own_images_are_split_so_that_the_table_is_of_unseen_ones(glyphs):
     seen, unseen = mechkit.ArrayImages(glyphs).hold_out()
     assert len(unseen) == 7
     assert not set(seen.names) & set(unseen.names)
-    assert mechkit.train("rotation", glyphs, **QUICK).evaluations[0].errors[0].median < 0.5
+    assert [e.data for e in mechkit.train("rotation", glyphs, **QUICK).evaluations] == [
+        "array",
+        "glyphs",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def scanned(characters, ruled):
     references = mechkit.ArrayImages(
         np.stack(list(map(symbols.reference, symbols.KNOWN))), list(symbols.KNOWN)
     )
-    model = mechkit.load_model()
+    model = mechkit.load_model("wide")
     ranges = {p.name: (p.low, p.high) for p in model.mechanism.space if p.unit != "pixels"}
     found = [mechkit.classify(queries, references, m, ranges=ranges) for m in rivals(model)]
     return [
