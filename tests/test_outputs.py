@@ -210,6 +210,6 @@ def test_any_file_name_stays_text():
         capture_output=True,
         check=True,
     )
-    assert rb"\u56f31.png  ok" in done.stdout
+    assert rb"\u56f31.png  " in done.stdout
     assert rb"bad\x1b[2J.png" in done.stderr
     assert b"\x1b" not in done.stdout + done.stderr

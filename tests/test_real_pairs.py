@@ -272,3 +272,8 @@ def test_real_pairs_are_solved(name, limit):
     errors, is_ok, _ = zip(*real.measure(real.ours("planar"), name, slice(0, 18, 2)), strict=True)
     assert max(errors) < limit
     assert sum(is_ok) >= len(is_ok) - 2
+
+
+def test_wide_ranges_do_not_pass_for_a_change_of_tone():
+    assert not mechkit.alters_tone(mechkit.load_model("planar").mechanism)
+    assert mechkit.alters_tone(mechkit.get_mechanism("affine+brightness"))

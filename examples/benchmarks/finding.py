@@ -227,7 +227,7 @@ def picture(folder):
 
 def run(store):
     parts = list(real_parts(Path(os.environ["MECHKIT_DATA"], "real/parts")))
-    mechkit.load_model("wide")  # plugins load once
+    mechkit.load_model()  # plugins load once
     fixed, scales = {"scale": (1, 1)}, (0.84, 0.94, 1.06, 1.18, 1.33)
     jobs = {
         "Parts: mechkit": (by_mechkit, parts, (2, 2)),

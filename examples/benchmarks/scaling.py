@@ -16,7 +16,7 @@ def row(name, seconds):
 
 
 def measure(folder):
-    model, (page, _) = mechkit.load_model("wide"), drawing(0, 20, (800, 800))
+    model, (page, _) = mechkit.load_model(), drawing(0, 20, (800, 800))
     mechkit.find(symbol("motor"), page[:200, :200], model)  # plugins load once
     scenes = page, np.tile(page, (2, 5))
     finding = row(

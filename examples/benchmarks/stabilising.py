@@ -144,7 +144,7 @@ def best_of(peer, frames, truth, is_turning):
 
 def simulated(options):
     frames, truth = simulate(**options, seed=1)
-    model = mechkit.load_model("wide")
+    model = mechkit.load_model()
     model.search()  # plugins load once
     rows, took = timed(mechkit.stabilize, frames, model=model)
     runs = [(errors([row.matrix for row in rows], truth, frames.shape[1]).mean(), took)]

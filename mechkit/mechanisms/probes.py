@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mechkit.imaging import pixel_centres, resize, scaled_shape, shape_of, smooth
 from mechkit.mechanisms.base import Mechanism
+from mechkit.mechanisms.matrix import MatrixMechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.mechanisms.points import lattice, sample
 
@@ -33,6 +34,9 @@ def _tone_ratios(mechanism: Mechanism) -> Tensor:
     """What two dim, flat greys (16, 3, 2) are multiplied by, under a spread of parameters."""
     params = mechanism.space.from_unit(sobol(16, len(mechanism.space)))
     flat = torch.ones(len(params), 3, DECLARED_SIDE, DECLARED_SIDE)
+    # Far out in a wide range, a matrix would move the grey out of the frame.
+    is_matrix = [isinstance(p, MatrixMechanism) for p in mechanism.parts for _ in p.parameters]
+    params = mechanism.space.identity(params.device).where(torch.tensor(is_matrix), params)
     return torch.stack([mechanism.apply(g * flat, params).amax((2, 3)) / g for g in (0.15, 0.4)], 2)
 
 
