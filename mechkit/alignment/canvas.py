@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.alignment.matches import Matches
+from mechkit.alignment.matching import SIDE
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.pyramid import Pyramid
 from mechkit.imaging import Shape, centres_of, mean_side, resize, shape_of
@@ -113,7 +114,7 @@ def busy(image: Pyramid) -> Tensor:
     """Which probes (N,) of one image lie near any change of tone."""
 
     def measure() -> Tensor:
-        tones = resize(image.at(image.near(176 / mean_side(image.frame))), _PROBES)
+        tones = resize(image.at(image.near(SIDE / mean_side(image.frame))), _PROBES)
         changes = functional.max_pool2d(torch.cat([tones, -tones]), 5, 1, 2).sum(0).flatten()
         return changes > 0.03 * changes.max()
 

@@ -100,8 +100,11 @@ class SearchEstimator:
     ) -> Alignment | None:
         if (beam := attempt.propose(problem, pairs)) is None:
             return None
-        as_proposed = Refined(beam.padded(FINALISTS))
-        refined = as_proposed if attempt.is_final else refine(problem, pairs, beam, held.support)
+        refined = (
+            Refined(beam.padded(FINALISTS))
+            if attempt.is_final
+            else refine(problem, pairs, beam, held.support)
+        )
         if refined is None:
             return None
         identifier = self.identifier or bundled_identifier(pairs.device)

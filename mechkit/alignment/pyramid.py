@@ -11,6 +11,12 @@ from mechkit.imaging import TINY, Shape, mean_side, resize, scaled_shape, shape_
 T = TypeVar("T")
 
 
+def blurred(images: Tensor, factor: float) -> Tensor:
+    """Without the detail that a reduction by `factor` loses."""
+    shape = shape_of(images)
+    return resize(resize(images, scaled_shape(shape, factor)), shape)
+
+
 class Pyramid:
     """Each level is made once, from the nearest finer one. `mask` is 1 where a pixel is valid."""
 
@@ -69,12 +75,9 @@ class WhitenedPyramid(Pyramid):
         images = super().at(factor)
         shape = shape_of(images)
 
-        def local_mean(values: Tensor) -> Tensor:
-            return resize(resize(values, scaled_shape(shape, 1 / 4)), shape)
-
         def whitened() -> Tensor:
-            detail = images - local_mean(images)
-            energy = local_mean(detail.square())
+            detail = images - blurred(images, 1 / 4)
+            energy = blurred(detail.square(), 1 / 4)
             floor = self._FAINTEST * energy.mean((2, 3), keepdim=True) + TINY
             return detail * (energy + floor).rsqrt()
 

@@ -43,7 +43,8 @@ def by_shift(problem: Problem, pairs: MapPairs) -> Beam | None:
     grid = problem.grid
     if problem.geometry is None or len(grid.shifts) < 2:
         return None
-    both = pairs.whitened()[1].sources, pairs.whitened()[1].targets
+    _, detail = pairs.whitened()
+    both = detail.sources, detail.targets
     sides = sorted(mean_side(p.frame) for p in both)
     factor = min(1, SIDE / (sides[0] * sides[1]) ** 0.5)
     sources, targets = (resize(p.at(factor), scaled_shape(p.frame, factor)) for p in both)

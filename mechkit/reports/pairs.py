@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mechkit.alignment.canvas import Canvas
+from mechkit.alignment.matching import SIDE
 from mechkit.alignment.pipeline import SearchEstimator
 from mechkit.alignment.prepare import Prepared
 from mechkit.alignment.problem import Problem
@@ -54,7 +55,7 @@ def _comparison(problem: Problem, params: Tensor) -> dict[str, str]:
 def _matches(problem: Problem, params: Tensor) -> list[tuple[float, float, bool]]:
     """Where cells lie in the target, as percentages, and whether each agrees with the pose."""
     to_source = problem.motion.to_source(params)
-    if not (canvas := Canvas.of(problem.grey, to_source, 176)):
+    if not (canvas := Canvas.of(problem.grey, to_source, SIDE)):
         return []
     tracks = track_cells(canvas, problem.features, 3)
     matches = tracks.matches
