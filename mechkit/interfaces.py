@@ -80,6 +80,8 @@ class Roles:
     embedding: Embedding | None = None
     renderer: Renderer | None = None
     features: LocalFeatures | None = None
+    appearance: Embedding | None = None
+    """For photographs of things, each centred and upright, whatever their light and ground."""
 
 
 @attrs.frozen
@@ -92,6 +94,7 @@ class Tools:
     embedding: Embedding | None
     renderer: Renderer
     features: LocalFeatures | None = None
+    appearance: Embedding | None = None
 
 
 class References(NamedTuple):

@@ -87,7 +87,13 @@ class Model:
         identifier = roles.identifier or pixel_identifier
         renderer = roles.renderer or mechanism.apply
         return Tools(
-            mechanism, roles.estimator, identifier, roles.embedding, renderer, roles.features
+            mechanism,
+            roles.estimator,
+            identifier,
+            roles.embedding,
+            renderer,
+            roles.features,
+            roles.appearance,
         )
 
     def search(self, mechanism: Mechanism | None = None) -> SearchEstimator:

@@ -19,17 +19,17 @@ from mechkit.recognition.proposer import UPRIGHT_WEIGHT
 # Log-odds for each unit of a term: on a plain background, and in clutter.
 _CUE_WEIGHTS = {
     "fit": (2.0, 2.0),
-    "shape": (1.0, 0.0),
-    "layout": (1.5, 9.0),
-    "edges": (2.0, 9.0),
-    "strokes": (2.0, 2.0),
-    "texture": (6.0, 0.0),
+    "appearance": (2.0, 10.0),
+    "layout": (1.0, 7.0),
+    "edges": (1.5, 7.0),
+    "texture": (11.0, 0.0),
     "colour": (1.5, 1.0),
     "detail": (0.0, 20.0),
     "pretrained": (5.0, 3.0),
 }
-_FAMILIARITY = [0.33, 0.6, -4.0], [0.21, 0.43, -4.0]
-_FAMILIARITY_SPREAD = [0.3, 0.3, 5.0]
+_FAMILIARITY = [0.13, 0.23, -1.1, -3.5], [0.15, 0.24, -0.5, -3.5]
+_FAMILIARITY_SPREAD = [0.3, 0.3, 1.0, 5.0]
+_CAUTION = 0.4  # log-odds: to admit a stranger is worse than to doubt a member
 _FIT_ALONE = 7.0
 _RARITY = 0.5
 _SPREAD = 2.0  # how far the trials may readily move a weight
@@ -45,7 +45,7 @@ _RIVALS = 32
 _CLEARLY_BETTER = 1.0
 _LOOK_ALIKE = -2.2  # a symbol with one stroke more may fit as well as this
 _RESAMPLING = -2.6  # even an exact copy may fit no better than this
-_SPECK = 0.42  # a blemish
+_SPECK = 0.48  # a blemish
 
 
 class Trials(NamedTuple):
@@ -145,6 +145,7 @@ def _with_familiarity(fitted: Calibration, trials: Trials) -> Calibration:
     signs = torch.cat([own[winners[0][:, 0] == truth], -others])
     either = torch.stack([signs, torch.zeros_like(signs)], 1)
     familiarity = _logistic(either, fitted.familiarity, _FAMILIARITY_SPREAD, None)
+    familiarity[-1] -= _CAUTION
     return attrs.evolve(fitted, familiarity=familiarity)
 
 
@@ -177,7 +178,10 @@ def _logistic(
 def with_limits(
     calibration: Calibration, strangers: Tensor, trials: Trials | None, sees_blemishes: bool
 ) -> Calibration:
-    """A query must fit better than `strangers` do, unless true members fit as poorly."""
+    """A query must fit better than `strangers` do, unless true members fit as poorly.
+
+    Where blemishes show, they tell a stranger from the same thing in another hand.
+    """
     misfit_limit = min(float(strangers.quantile(0.25)) - _CLEARLY_BETTER, _LOOK_ALIKE)
     limits = torch.tensor([max(misfit_limit, _RESAMPLING), _SPECK])
     if trials:
@@ -191,6 +195,6 @@ def with_limits(
     misfit_limit, blemish_limit = limits.tolist()
     return attrs.evolve(
         calibration,
-        misfit_limit=misfit_limit,
+        misfit_limit=None if sees_blemishes else misfit_limit,
         blemish_limit=blemish_limit if sees_blemishes else None,
     )

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mechkit.alignment.solver import solve
 from mechkit.cells import cell_features, centre_window, edge_histograms
-from mechkit.imaging import TINY, resize, smooth, with_channels
+from mechkit.imaging import TINY, pixel_centres, resize, shape_of, smooth, with_channels
 from mechkit.interfaces import Tools
 
 NEAR, CLOSE = 64, 128
@@ -16,6 +17,7 @@ NEAR, CLOSE = 64, 128
 
 _TONES = 12
 _HUES = 5
+_RARE = 0.2  # of the mean eigenvalue
 
 
 class Cue(NamedTuple):
@@ -36,9 +38,9 @@ def _centred(maps: Tensor) -> Tensor:
     return maps * centre_window(maps).sqrt()
 
 
-def _shape(tools: Tools, views: Tensor) -> Tensor:
-    assert tools.embedding
-    return tools.embedding(views)
+def _appearance(tools: Tools, views: Tensor) -> Tensor:
+    assert tools.appearance
+    return tools.appearance(views)
 
 
 def _layout(tools: Tools, views: Tensor) -> Tensor:
@@ -49,17 +51,22 @@ def _edges(_: Tools, views: Tensor) -> Tensor:
     return _centred(edge_histograms(views))
 
 
-def _strokes(_: Tools, views: Tensor) -> Tensor:
-    """Blurred, so that a stroke may wander."""
-    return _centred(smooth(edge_histograms(views), 1.2)[..., ::2, ::2])
-
-
 def _texture(tools: Tools, views: Tensor) -> Tensor:
-    """Bilinear pooling (Lin and others, 2015): which local features occur, wherever they do."""
-    edges = edge_histograms(views).norm(dim=1, keepdim=True)
-    cells = (cell_features(tools.features, views) * edges).flatten(2)
+    """Which local features occur together, and roughly where: second-order pooling.
+
+    Its spectrum is flattened, as in MPN-COV (Li and others, 2017), so rare features count too.
+    """
+    edges = edge_histograms(views)
+    strength, shape = edges.norm(dim=1, keepdim=True), shape_of(edges)
+    places = pixel_centres(shape, (2, 2), views.device).unflatten(1, shape)
+    tones = resize(views.mean(1, keepdim=True), shape)
+    parts = cell_features(tools.features, views), tones, places
+    cells = torch.cat([edges, *(part * strength for part in parts)], 1)
+    # Busy and central parts tell the most.
+    cells = (cells * smooth(strength, shape[0] / 13) * centre_window(edges) ** 0.15).flatten(2)
     products = cells @ cells.mT
-    return torch.copysign(products.abs().sqrt(), products)
+    ridge = _RARE * products.diagonal(dim1=1, dim2=2).mean(1).view(-1, 1, 1) + TINY
+    return solve(products + ridge * torch.eye(cells.shape[1], device=views.device), products)
 
 
 def _colour(_: Tools, views: Tensor) -> Tensor:
@@ -78,10 +85,9 @@ def _colour(_: Tools, views: Tensor) -> Tensor:
 
 
 CUES = {
-    "shape": Cue(_shape, 28),
+    "appearance": Cue(_appearance, NEAR),
     "layout": Cue(_layout, NEAR),
     "edges": Cue(_edges, NEAR),
-    "strokes": Cue(_strokes, NEAR),
     "texture": Cue(_texture, CLOSE, is_rigid=True),
     "colour": Cue(_colour, 32, is_rigid=True),
 }

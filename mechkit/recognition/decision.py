@@ -10,7 +10,7 @@ from torch import Tensor
 
 _BY_CHANCE = -2.7  # a misfit
 _MISFIT_STEEPNESS = 10.0
-_BLEMISH_STEEPNESS = 50.0
+_BLEMISH_STEEPNESS = 15.0
 
 Terms = dict[str, Tensor]
 """By name, one number (B, K) for each query and class."""
@@ -68,13 +68,11 @@ class Calibration:
         return total.masked_fill(~hypotheses, -math.inf)
 
     def signs(self, case: Case, winners: Tensor) -> Tensor:
-        """What shows (B, 3) that queries are of these classes (B, 1), and of no unknown one."""
+        """What shows (B, 4) that queries are of these classes (B, 1), and of no unknown one."""
         logits = self.logits(case.terms, case.hypotheses)
         own = logits.gather(1, winners)
-        # With few classes or one, the rival is what a query far from them all would score.
-        far = sum(self.weights.values()) / math.e / case.hypotheses.sum(1, keepdim=True)
-        rival = logits.scatter(1, winners, -math.inf).amax(1, keepdim=True).maximum(far)
-        return torch.cat([own, own - rival, torch.ones_like(own)], 1)
+        rival = logits.scatter(1, winners, 0).amax(1, keepdim=True)  # 0 is an even share
+        return torch.cat([own, own - rival, case.misfits.gather(1, winners), torch.ones_like(own)], 1)
 
     def decide(self, case: Case) -> Decision:
         logits = self.logits(case.terms, case.hypotheses)

@@ -69,7 +69,8 @@ def _described(tools: Tools, close_ups: Tensor, poses: Tensor, rigid: Tensor) ->
     """Vectors (B, V, D) of the views by `poses` (B, V, 3, 3), or by these before any slant."""
     close = min(round(close_ups.shape[-1] / MARGIN), CLOSE)
     views = undone(close_ups, poses, NEAR), undone(close_ups, rigid, close)
-    return {name: cue(tools, _rows(views[cue.is_rigid], len(poses))) for name, cue in CUES.items()}
+    cues = {name: cue for name, cue in CUES.items() if tools.appearance or name != "appearance"}
+    return {name: cue(tools, _rows(views[cue.is_rigid], len(poses))) for name, cue in cues.items()}
 
 
 def _rows(views: Tensor, count: int) -> Tensor:

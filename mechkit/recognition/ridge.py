@@ -8,12 +8,16 @@ import attrs
 import torch
 from torch import Tensor
 
-_NEIGHBOURS = 64
+from mechkit.imaging import TINY
+
+_NEIGHBOURS = 96
 _OF_A_CLASS = 8  # or a large class would crowd out its rivals
-_RIDGE = 0.05
-_NARROWING = 8
-_LONE_WIDTH = 0.3  # one class does not show how far apart classes are
-_RESAMPLING = 0.02  # a distance that even copies may have
+_RIDGE = 0.02
+_WIDTH = 2  # of the kernel, in mean distances between neighbours
+_CHOOSINESS = 20  # among a query's views
+_AS_IT_IS = 0.5  # log-odds for the first view, which nothing has moved
+_LONE_WIDTH = 0.4  # one class does not show how far apart classes are
+_RESAMPLING = 0.01  # a distance that even copies may have
 
 
 @attrs.frozen
@@ -28,7 +32,7 @@ class LocalRidge:
         return {cue: 1 - own @ self.vectors[cue].T for cue, own in views.items()}
 
     def __call__(self, distances: dict[str, Tensor], allowed: Tensor) -> dict[str, Tensor]:
-        """For each cue (B, K): about 1 for a query's class, by its best view, and 0 for the rest.
+        """For each cue (B, K): each class's share of a query's best views, less an even share.
 
         Only the references `allowed` (B, N) take part.
         """
@@ -36,29 +40,30 @@ class LocalRidge:
         used, classes = allowed.gather(1, nearest).float(), self.classes[nearest]
         pairs, count = used[:, :, None] * used[:, None], used.sum(1).clamp(min=1).view(-1, 1, 1)
         ridge = _RIDGE * torch.eye(nearest.shape[1], device=nearest.device)
-        present, scores = self._by_class(used[:, None], classes) > 0, {}
+        is_present = self._by_class(used, classes) > 0
+        rivals = is_present.sum(1, keepdim=True) - 1
+        scores = {}
         for cue, all_distances in distances.items():
             apart = 1 - self._gram(self.vectors[cue], nearest)
-            away = all_distances.take_along_dim(nearest[:, None], 2) + 10 * (1 - used[:, None])
-            # The kernel is as wide as the neighbourhood, or as the query is far from it.
-            width = (apart * pairs).sum((1, 2), keepdim=True) / count**2
-            width = width.clamp(min=_LONE_WIDTH if self.class_count == 1 else 0)
-            width = width.maximum(away.amin((1, 2), keepdim=True)) + _RESAMPLING
-            gram, towards = (-apart / width).exp() * pairs + ridge, (-away / width).exp()
-            # What a query has in common with all its neighbours speaks for none of them.
-            common = towards.where(used[:, None] > 0, 1).amin(2, keepdim=True)
-            parts = torch.cat([towards - common, used[:, None]], 1)
-            blends = torch.linalg.solve_ex(gram, parts.mT).result.mT * used[:, None]
-            level = common * blends[:, -1:].sum(2, keepdim=True) / present.sum(2, True).clamp(min=1)
-            blended = (self._by_class(blends[:, :-1], classes) + level * present).amax(1)
-            # The ridge shares even a copy's vote among look-alikes. A narrow kernel does not.
-            scores[cue] = blended.scatter_reduce(1, classes, towards.amax(1) ** _NARROWING, "amax")
+            width = _WIDTH * ((apart * pairs).sum((1, 2), keepdim=True) / count**2 + _RESAMPLING)
+            width = width.maximum(_LONE_WIDTH * (rivals[..., None] == 0))
+            away = all_distances.take_along_dim(nearest[:, None], 2) / width
+            away = away + 1e3 * (1 - used[:, None])
+            merits = -_CHOOSINESS * away.amin(2, keepdim=True)
+            merits[:, 0] += _AS_IT_IS
+            shares = merits.softmax(1)
+            towards = (shares * (-away).exp()).sum(1)
+            gram, both = (-apart / width).exp() * pairs + ridge, torch.stack([towards, used], 2)
+            blend, level = torch.linalg.solve_ex(gram, both).result.unbind(2)
+            # Ordinary kriging: the weights sum to 1, so what all neighbours share speaks for none.
+            rest = (1 - blend.sum(1, keepdim=True)) / (level.sum(1, keepdim=True) + TINY)
+            blend = blend + level * rest * (rivals > 0)
+            scores[cue] = self._by_class(blend, classes) - is_present / (rivals + 1).clamp(min=2)
         return scores
 
     def _by_class(self, values: Tensor, classes: Tensor) -> Tensor:
-        """Sums (B, V, K) of values (B, V, M) for references of these classes (B, M)."""
-        sums = values.new_zeros(*values.shape[:2], self.class_count)
-        return sums.scatter_add(2, classes[:, None].expand_as(values), values)
+        """Sums (B, K) of values (B, M) for references of these classes (B, M)."""
+        return values.new_zeros(len(values), self.class_count).scatter_add(1, classes, values)
 
     def _nearest(self, distances: dict[str, Tensor], allowed: Tensor) -> Tensor:
         """Rows (B, M), by all cues together, with few of any one class."""

@@ -119,17 +119,26 @@ def _bell(distance: Tensor) -> Tensor:
     return (distance.square() / -2).clamp(min=-20).exp()
 
 
+def figures(count: int, size: int, generator: torch.Generator) -> Tensor:
+    """At least `count` strokes, blobs and slabs (N, 1, size, size), light on black."""
+    strokes, blobs, slabs = (
+        _Painter(math.ceil(share * count / 18), size, generator) for share in (13, 2, 3)
+    )
+    return torch.cat([strokes.strokes(), blobs.blobs(), slabs.slabs()])
+
+
+def scenes(count: int, size: int, generator: torch.Generator) -> Tensor:
+    """Coloured textures (count, 3, size, size) that fill the frame."""
+    return _Painter(count, size, generator).scenes()
+
+
 def noise(count: int, size: int, generator: torch.Generator) -> Tensor:
-    """Strokes, blobs, slabs and scenes (count, 3, size, size), in both polarities."""
-
-    def painter(share: float) -> _Painter:
-        return _Painter(math.ceil(share * count), size, generator)
-
-    figures = torch.cat([painter(0.65).strokes(), painter(0.1).blobs(), painter(0.15).slabs()])
-    finish = _Painter(len(figures), size, generator)
-    figures = finish.tinted(figures, 0.2)
-    figures = figures.where(finish.uniform(0, 1) > 0.06, 1 - figures)
-    images = torch.cat([figures, painter(0.1).scenes()])
+    """Figures and scenes (count, 3, size, size), in both polarities."""
+    drawn = figures(math.ceil(0.9 * count), size, generator)
+    finish = _Painter(len(drawn), size, generator)
+    drawn = finish.tinted(drawn, 0.2)
+    drawn = drawn.where(finish.uniform(0, 1) > 0.06, 1 - drawn)
+    images = torch.cat([drawn, scenes(math.ceil(0.1 * count), size, generator)])
     return images[torch.randperm(len(images), generator=generator, device=generator.device)[:count]]
 
 

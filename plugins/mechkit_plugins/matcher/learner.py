@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 import attrs
 import torch
 from attrs.validators import ge, instance_of, max_len, min_len, optional
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from mechkit import (
+    Embedding,
     Frozen,
     ImageSet,
     Learner,
@@ -24,7 +25,7 @@ from mechkit import (
     resize,
     restyle,
 )
-from mechkit_plugins.matcher import verdicts
+from mechkit_plugins.matcher import things, verdicts
 from mechkit_plugins.matcher.correspondences import Correspondences
 from mechkit_plugins.matcher.network import MatcherNetwork
 from mechkit_plugins.matcher.scenes import SCENES
@@ -35,6 +36,18 @@ _TEMPERATURE = 0.06
 
 def _integers(values: Iterable[int]) -> tuple[int, ...]:
     return tuple(map(int, values))
+
+
+def _at_side(layers: nn.Sequential, side: int) -> Embedding:
+    frozen = Frozen(layers, piece=max(1, 2**17 // side**2))
+    return lambda images: frozen(resize(images, (side, side)))
+
+
+def _contrastive_loss(features: Tensor, count: int) -> Tensor:
+    """InfoNCE, for `count` views, then their partners, then any further negatives."""
+    logits = features[: 2 * count] @ features.T / _TEMPERATURE
+    partners = torch.arange(2 * count, device=features.device).roll(count)
+    return functional.cross_entropy(logits.fill_diagonal_(-1e4), partners)
 
 
 @attrs.frozen
@@ -51,6 +64,10 @@ class Matcher(Learner[MatcherNetwork]):
         default=None, validator=optional([instance_of(int), ge(1)])
     )
     """By default, twice `steps`."""
+    appearance_steps: int | None = attrs.field(
+        default=None, validator=optional([instance_of(int), ge(1)])
+    )
+    """By default, half of `steps`."""
     search_rounds: int | None = attrs.field(
         default=None, validator=optional([instance_of(int), ge(1)])
     )
@@ -77,9 +94,7 @@ class Matcher(Learner[MatcherNetwork]):
             restyled = restyle(torch.cat(shown), generator)
             with mixed_precision(device):
                 features = network.encoder(restyled)
-            logits = features[: 2 * self.batch] @ features.T / _TEMPERATURE
-            partners = torch.arange(2 * self.batch, device=device).roll(self.batch)
-            return functional.cross_entropy(logits.fill_diagonal_(-1e4), partners)
+            return _contrastive_loss(features, self.batch)
 
         def calibrate(generator: torch.Generator) -> Tensor:
             """Tell a near-right guess from the most similar of a few other images."""
@@ -92,11 +107,20 @@ class Matcher(Learner[MatcherNetwork]):
             return (functional.softplus(-same) + functional.softplus(other)).mean()
 
         local, feature_steps = network.local, self.feature_steps or 2 * self.steps
-        poses = network.poses
+        poses, appearance = network.poses, network.appearance
         assert local is not None
         assert poses is not None
+        assert appearance is not None
         scenes = min(SCENES, 2 + feature_steps // 16)
         points = Correspondences.of(get_mechanism(task.transformation), scenes, device)
+
+        def tell_apart(generator: torch.Generator) -> Tensor:
+            """Each photograph must pick out the other of its thing, among look-alikes."""
+            count = things.FAMILY * (1 + min(self.batch - 1, 255) // 32)
+            shots = things.photographed(things.draw_things(count, generator), generator)
+            with mixed_precision(device):
+                features = appearance(shots)
+            return _contrastive_loss(features, count)
 
         @functools.cache
         def marked() -> verdicts.Verdicts:
@@ -134,13 +158,17 @@ class Matcher(Learner[MatcherNetwork]):
                 min(self.steps, 600),
                 functools.partial(adamw, lr=0.02, weight_decay=0),
             ),
+            Stage(
+                "appearance",
+                appearance,
+                tell_apart,
+                self.appearance_steps or (1 + self.steps) // 2,
+                functools.partial(adamw, lr=self.learning_rate, weight_decay=0.05),
+            ),
         ]
 
     def roles(self, network: MatcherNetwork, task: Task, in_use: Transformation) -> Roles:
-        encoder = Frozen(network.encoder, piece=128)
-
-        def embed(images: Tensor) -> Tensor:
-            return encoder(resize(images, (task.size, task.size)))
+        embed = _at_side(network.encoder, task.size)
 
         @torch.no_grad()
         def identify(reconstructions: Tensor, targets: Tensor) -> Tensor:
@@ -149,4 +177,5 @@ class Matcher(Learner[MatcherNetwork]):
 
         features = network.local and network.local.folded()
         estimator = SearchEstimator(get_mechanism(in_use), features, network.poses)
-        return Roles(estimator, identify, embed, features=features)
+        appearance = network.appearance and _at_side(network.appearance, things.SIDE)
+        return Roles(estimator, identify, embed, features=features, appearance=appearance)

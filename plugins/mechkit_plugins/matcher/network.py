@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from mechkit import channels_last
 from mechkit.extend import PoseIdentifier, bundled_identifier
+from mechkit_plugins.matcher.appearance import appearance_network
 from mechkit_plugins.matcher.local import LocalNetwork
 
 _KERNELS_AND_STRIDES = ((5, 2), (3, 1), (3, 2), (3, 1))
@@ -59,10 +60,11 @@ class MatcherNetwork(nn.Module):
         self.local: LocalNetwork | None = LocalNetwork()
         self.poses: PoseIdentifier | None = PoseIdentifier()
         self.poses.load_state_dict(bundled_identifier(torch.device("cpu")).state_dict())
+        self.appearance: nn.Sequential | None = appearance_network()
         self.register_load_state_dict_pre_hook(_without_missing_parts)  # type: ignore[no-untyped-call]
 
 
 def _without_missing_parts(network: MatcherNetwork, state: dict[str, Tensor], *_: object) -> None:
-    """A format 1 file has no local features or identifier of poses, and fills its other roles."""
-    for part in {"local", "poses"} - {name.partition(".")[0] for name in state}:
+    """A file of an earlier format lacks some networks, and fills its other roles."""
+    for part in {"local", "poses", "appearance"} - {name.partition(".")[0] for name in state}:
         setattr(network, part, None)
