@@ -1,8 +1,11 @@
-"""Rebuild the models that ship with mechkit: `python -m examples.bundle`."""
+"""Rebuild the models that ship with mechkit: `python -m examples.bundle`.
+
+A stopped run goes on from `results/bundle`. Delete that folder to start again.
+"""
 
 import safetensors.torch
 
-import mechkit
+from examples.store import Store
 from mechkit.alignment import identifier
 from mechkit.learning.model import BUNDLED
 
@@ -13,22 +16,24 @@ PLANAR = {
     "scale": (1 / 4, 4),
     **dict.fromkeys(("dx", "dy"), (-5 * 28, 5 * 28)),
     "shear": (-3, 3),
-    "aspect": (1 / 6, 6),
+    "aspect": (1 / 10, 10),
     **dict.fromkeys(("tilt_x", "tilt_y"), (-0.06, 0.06)),
 }
 NARROWER = {"rotation": ("rotation", {}), "affine": ("affine", {}), "wide": ("affine", WIDE)}
-LONG = {"feature_steps": 7000, "search_rounds": 550, "prior": 0.0}
-BRIEF = {"feature_steps": 1, "search_rounds": 1}
+LONG = {"feature_steps": 14000, "appearance_steps": 2000, "search_rounds": 650, "prior": 0.0}
+BRIEF = {"steps": 1400, "feature_steps": 1, "appearance_steps": 1, "search_rounds": 1}
 
 if __name__ == "__main__":
-    planar = mechkit.train("affine+shear+perspective", ranges=PLANAR, settings=LONG).model
+    store = Store("results/bundle")
+    planar = store.model("planar", "affine+shear+perspective", ranges=PLANAR, settings=LONG)
     long = planar.network
-    identifier.BUNDLED.write_bytes(safetensors.torch.save(long.poses.state_dict()))
     # The others have their own embeddings, and share what took longest to learn.
     for name, (mechanism, ranges) in NARROWER.items():
-        model = mechkit.train(mechanism, ranges=ranges, settings=BRIEF).model
-        model.network.local, model.network.poses = long.local, long.poses
+        model = store.model(name, mechanism, ranges=ranges, settings=BRIEF)
+        for part in ("local", "appearance", "poses"):
+            setattr(model.network, part, getattr(long, part))
         model.save(BUNDLED / f"{name}.safetensors")
     # Over the ranges of `planar`, most small figures leave the frame, so it takes that of `wide`.
     long.encoder, long.calibration = model.network.encoder, model.network.calibration
     planar.save(BUNDLED / "planar.safetensors")
+    identifier.BUNDLED.write_bytes(safetensors.torch.save(long.poses.state_dict()))

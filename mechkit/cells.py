@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mechkit.batching import chunk_size
 from mechkit.imaging import TINY, pixel_centres, resize, shape_of, smooth
 from mechkit.interfaces import LocalFeatures
 
@@ -48,8 +49,8 @@ def cell_features(features: LocalFeatures | None, images: Tensor) -> Tensor:
     grey = images.mean(1, keepdim=True)
     spread, mean = torch.std_mean(grey, (2, 3), keepdim=True)
     grey = 0.5 + (grey - mean) * (CONTRAST / (spread + 1e-3))
-    chunk = _PIXELS_AT_ONCE * (1 if images.is_cpu else 64) // grey[0].numel()
-    return torch.cat(list(map(features, grey.split(max(1, chunk)))))
+    chunk = chunk_size(_PIXELS_AT_ONCE, grey[0].numel(), images.device)
+    return torch.cat(list(map(features, grey.split(chunk))))
 
 
 def centre_window(maps: Tensor) -> Tensor:

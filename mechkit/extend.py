@@ -2,6 +2,7 @@
 
 from mechkit.alignment.attempts import attempts_for
 from mechkit.alignment.identifier import PoseIdentifier, bundled_identifier
+from mechkit.batching import chunk_size, constant, rows_to_do
 from mechkit.cells import CELL, cell_features, cell_weights
 from mechkit.data.pixels import Array
 from mechkit.imaging import TINY, Shape, mean_side, pixel_centres, reduced, shape_of
@@ -35,10 +36,13 @@ __all__ = [
     "bundled_identifier",
     "cell_features",
     "cell_weights",
+    "chunk_size",
+    "constant",
     "lattice",
     "mean_side",
     "pixel_centres",
     "reduced",
+    "rows_to_do",
     "sample",
     "shape_of",
     "warp_smoothly",

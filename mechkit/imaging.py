@@ -1,7 +1,7 @@
 """Small tensor operations on images of shape (B, C, H, W)."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
@@ -119,10 +119,3 @@ def pixel_centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
     """The centres (3, N) of all those pixels, in the frame's pixels."""
     rows, columns = (torch.arange(count, device=device) for count in shape)
     return centres_of(rows[:, None], columns, shape, frame)
-
-
-def reductions(factors: Tensor) -> Iterator[tuple[float, Tensor]]:
-    """Group indices by the power of two, at most 1, that is nearest to their factor."""
-    octaves = factors.clamp(1e-4, 1).log2().round()
-    for octave in octaves.unique().tolist():
-        yield 2.0**octave, (octaves == octave).nonzero()[:, 0]

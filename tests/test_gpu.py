@@ -8,6 +8,8 @@ import torch
 
 import mechkit
 from examples.benchmarks import finding, stabilising, symbols
+from mechkit import batching
+from mechkit.alignment.scan import Scan
 from mechkit.mechanisms import parameters
 from tests import stand_in
 from tests.helpers import moved, params_of, photograph, share_right, transformed
@@ -26,6 +28,11 @@ def never_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def forget_tensors():
+    for cached in (parameters._columns, batching._constant, Scan.plan):
+        cached.cache_clear()
+
+
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     """A context in which waiting for the GPU is an error."""
@@ -41,11 +48,11 @@ def gpu(request, monkeypatch):
 
     monkeypatch.setattr(torch, "Generator", stand_in.Generator)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    parameters._columns.cache_clear()
+    forget_tensors()
     with stand_in.StandIn() as mode:
         monkeypatch.setattr(torch.cuda, "default_generators", (mode.default_generator,))
         yield counting
-    parameters._columns.cache_clear()
+    forget_tensors()
 
 
 def shrunk(images, side):

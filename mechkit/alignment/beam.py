@@ -10,8 +10,11 @@ from mechkit.alignment.direct import Level
 from mechkit.alignment.grid import Grid
 from mechkit.alignment.scan import significance
 from mechkit.alignment.solver import refine
+from mechkit.batching import rows_to_do
 
 FINALISTS = 3
+FAR_BEHIND = 0.55
+"""A pose with under this share of the best score is no contender."""
 RANGE_SLACK = 0.02
 """How far outside its range, as a share of it, an estimate still counts as inside."""
 
@@ -53,28 +56,31 @@ class Beam:
 
     def contenders(self) -> Tensor:
         """Which poses (B, K) are worth more work: no repeats, and none far behind the best."""
-        wanted = (self.unit != self.unit[:, :1]).any(2) & (self.scores >= 0.55 * self.scores[:, :1])
+        wanted = (self.unit != self.unit[:, :1]).any(2) & (
+            self.scores >= FAR_BEHIND * self.scores[:, :1]
+        )
         wanted[:, 0] = True
         return wanted
 
     def scored(self, level: Level, wanted: Tensor | None = None) -> "Beam":
         """Scored at this level. Of two equal fits, the one inside the ranges wins."""
         wanted = torch.ones_like(self.scores, dtype=torch.bool) if wanted is None else wanted
-        scores = torch.full_like(self.scores, -math.inf)
-        fit = level.agreement(wanted.nonzero()[:, 0], self.unit[wanted])
-        outside = ~self.grid.space.contains(self.params[wanted], RANGE_SLACK)
-        scores[wanted] = significance(*fit.unbind(1)) * (1 - 0.1 * outside)
-        return Beam(self.grid, self.unit, scores)
+        places, count = rows_to_do(wanted.flatten()), wanted.shape[1]
+        fit = level.agreement(places // count, self.unit.flatten(0, 1)[places])
+        scores = self.scores.flatten().index_copy(0, places, significance(*fit.unbind(1)))
+        scores = scores.view_as(wanted) * (
+            0.9 + 0.1 * self.grid.space.contains(self.params, RANGE_SLACK)
+        )
+        return Beam(self.grid, self.unit, scores.where(wanted, -math.inf))
 
-    def refined(self, level: Level, free: Tensor, iterations: int, rivals: bool = True) -> "Beam":
-        """Refine and score the contenders or, without `rivals`, only refine the leader."""
-        wanted = self.contenders()
-        wanted[:, 1:] &= rivals
-        unit = self.unit.clone()
-        rows = wanted.nonzero()[:, 0]
-        unit[wanted] = refine(level, self.grid, rows, unit[wanted], free, iterations)
-        beam = Beam(self.grid, unit, self.scores)
-        return beam.scored(level, wanted) if rivals else beam
+    def refined(self, level: Level, free: Tensor, iterations: int, score: bool = True) -> "Beam":
+        """Refine the contenders, and perhaps `score` them."""
+        wanted, unit = self.contenders(), self.unit.flatten(0, 1)
+        places = rows_to_do(wanted.flatten())
+        rows = places // wanted.shape[1]
+        better = refine(level, self.grid, rows, unit[places], free, iterations)
+        beam = Beam(self.grid, unit.index_copy(0, places, better).view_as(self.unit), self.scores)
+        return beam.scored(level, wanted) if score else beam
 
     def best(self, count: int, apart: float = 0.3) -> "Beam":
         """The `count` best distinct poses, best first; the best is repeated to fill the rest."""

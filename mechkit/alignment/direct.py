@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.alignment.solver import solve
+from mechkit.batching import chunk_size
 from mechkit.imaging import TINY, correlation
 
 _VALUES_AT_ONCE = 2**17  # on a CPU, larger chunks fall out of the cache
@@ -46,7 +47,7 @@ class Level(abc.ABC):
     def predict(self, rows: Tensor, unit: Tensor, linearise: bool = False) -> Prediction: ...
 
     def in_chunks(self, job: Callable[..., Tensor], rows: Tensor, unit: Tensor) -> Tensor:
-        chunk = max(1, _VALUES_AT_ONCE * (1 if rows.is_cpu else 64) // self.cost)
+        chunk = chunk_size(_VALUES_AT_ONCE, self.cost, rows.device)
         return torch.cat(list(map(job, rows.split(chunk), unit.split(chunk))))
 
     def agreement(self, rows: Tensor, unit: Tensor) -> Tensor:

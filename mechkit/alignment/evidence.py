@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mechkit.alignment.beam import RANGE_SLACK, Beam
+from mechkit.alignment.beam import FAR_BEHIND, RANGE_SLACK, Beam
 from mechkit.alignment.direct import Level
 from mechkit.alignment.identifier import PLAIN
 from mechkit.alignment.matching import patch_features
@@ -16,6 +16,7 @@ from mechkit.alignment.residual import Residual, repetition, residual, symmetry
 from mechkit.alignment.tracker import Tracked, Tracking
 from mechkit.alignment.tracking import Tracks
 from mechkit.alignment.uncertainty import Overlap, Posterior
+from mechkit.batching import rows_to_do
 from mechkit.imaging import TINY, mean_side
 from mechkit.mechanisms.motion import determinant
 
@@ -29,6 +30,7 @@ def gather(
     level: Level,
     posterior: Posterior,
     overlap: Overlap,
+    support: Tensor,
     rivals: Beam,
     tracking: Tracking | None,
 ) -> dict[str, Tensor]:
@@ -40,7 +42,8 @@ def gather(
     is_rival = (distances > 1.5 * pixel) & space.contains(rivals.params, RANGE_SLACK)
     # The winner, moved where it is least constrained, is a rival too. Matches tell that better.
     poses = torch.cat([rivals.unit, posterior.loosest(1.5 * pixel)[:, None]], 1)
-    contests = torch.cat([is_rival, (posterior.spread > 0)[:, None] & (not tracking)], 1)
+    is_close = is_rival & (rivals.scores >= FAR_BEHIND * support[:, None])
+    contests = torch.cat([is_close, (posterior.spread > 0)[:, None] & (not tracking)], 1)
     one = torch.ones_like(best.error)
     can_repeat = problem.grid.shifts and not pairs.unbounded
     turns = max((p.high - p.low) / p.period if p.period else 0 for p in space)
@@ -63,7 +66,7 @@ def gather(
         "side": one * math.log(min(level.side, DIRECT_SIDE) / 64),
     }
     if tracking:
-        support, contradiction = tracking.coarse.support, _contradiction(tracking.patches.tracks)
+        contradiction = _contradiction(tracking.patches.tracks)
         second = (rivals.scores * (is_rival & (distances > 3 * pixel))).amax(1)
         still = overlap.distances(problem.grid.still_pose(unit.device)[None, None])[:, 0]
         fine = _cells("fine", tracking.fine)
@@ -95,8 +98,9 @@ def _nearness(correlation: Tensor) -> Tensor:
 def _lead(level: Level, best: Residual, poses: Tensor, is_rival: Tensor) -> Tensor:
     """How much worse the best rival fits, in units of what chance could make up."""
     errors = torch.full_like(poses[..., 0], 10.0)
-    if len(rows := is_rival.nonzero()[:, 0]):
-        errors[is_rival] = residual(level, rows, poses[is_rival]).error
+    if len(places := rows_to_do(is_rival.flatten())):
+        found = residual(level, places // poses.shape[1], poses.flatten(0, 1)[places]).error
+        errors = errors.flatten().index_copy(0, places, found).view_as(errors).where(is_rival, 10)
     chance = (best.error - best.noise).clamp(min=0) + 0.1 * best.noise + _RESAMPLING
     return (errors.amin(1) - best.error) / chance
 

@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.batching import constant
 from mechkit.imaging import Shape, standardised
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Space
@@ -76,15 +77,17 @@ class Grid:
 
     def free(self, names: Collection[str], device: torch.device) -> Tensor:
         """Which parameters (P,) are among `names` and not fixed."""
-        return torch.tensor([p.name in names and p.low < p.high for p in self.space], device=device)
+        return constant([p.name in names and p.low < p.high for p in self.space], device)
 
     def step_sizes(self, device: torch.device) -> Tensor:
         """One step along each parameter (P,), as a share of its range. At most a third."""
-        return torch.tensor([1 / max(steps, 3) for steps in self.steps], device=device)
+        return constant([1 / max(steps, 3) for steps in self.steps], device)
 
-    def still_pose(self, device: torch.device) -> Tensor:
-        """The pose (P,) in range that is nearest to changing nothing."""
-        return self.space.to_unit(self.space.identity(device)).clamp(0, 1)
+    def still_pose(self, device: torch.device, zoom: float = 1.0) -> Tensor:
+        """The pose (P,) in range that is nearest to changing nothing, but for this `zoom`."""
+        space = self.space
+        values = [p.identity * f for p, f in zip(space, space.multipliers(1.0, zoom), strict=True)]
+        return space.to_unit(constant(values, device)).clamp(0, 1)
 
     def stiffness(self, device: torch.device) -> Tensor:
         """Squared steps for each squared range (P,) of the distorting parameters; else 0."""

@@ -7,6 +7,7 @@ from torch.nn import functional
 from mechkit.alignment.direct import Level, Prediction
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.solver import nudged
+from mechkit.batching import constant
 from mechkit.imaging import Shape, mean_side, pixel_centres, resize, scaled_shape, shape_of, smooth
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import Geometry
@@ -14,12 +15,12 @@ from mechkit.mechanisms.matrix import locate, to_grid
 from mechkit.mechanisms.motion import Motion
 from mechkit.mechanisms.parameters import Space
 from mechkit.mechanisms.points import lattice, sample
-from mechkit.mechanisms.probes import alters_tone, follows_resolution
+from mechkit.mechanisms.probes import alters_tone, follows_resolution, is_affine
 
 
 def inside(spots: Tensor, shape: Shape) -> Tensor:
     """1 for spots (M, 2, N) well inside an image of this shape, fading to 0 at its edge."""
-    half = spots.new_tensor([[shape[1] / 2], [shape[0] / 2]])
+    half = constant([shape[1] / 2, shape[0] / 2], spots.device)[:, None]
     margin = torch.addcmul(half - 0.5, spots.abs(), half, value=-1)
     return torch.minimum(margin[:, 0], margin[:, 1]).clamp_(0, 1)
 
@@ -45,7 +46,7 @@ class WarpedLevel(Level):
             self._space.from_unit(units if linearise else units[:, :1])
         )
         to_source = to_grid(matrices, self._pairs.sources.frame)
-        if is_flat := not to_source[..., 2, :2].any():  # no perspective: the depth is one number
+        if is_flat := is_affine(self._geometry.mechanism):  # the depth is one number
             to_source = to_source[..., :2, :] / to_source[..., 2:, 2:]
             spots = (to_source[:, 0].flatten(0, 1) @ self._points).view(len(rows), 2, self.cost)
         else:
@@ -70,25 +71,21 @@ class WarpedLevel(Level):
     ) -> tuple[Tensor, Tensor]:
         """Values (M, 1, N) at the spots, or (M, 3, N) with slopes, and their weights (M, N)."""
 
-        def read(factor: float, rows: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
+        def read(factor: float, group: Tensor | slice) -> tuple[Tensor, Tensor]:
             at = self._with_slopes if slopes else self._pairs.sources.at
-            images = at(factor).index_select(0, rows)
-            grid = spots.mT[:, None]
+            images = at(factor).index_select(0, rows[group])
+            own = spots[group]
+            grid = own.mT[:, None]
             values = functional.grid_sample(images, grid, align_corners=False)[:, :, 0]
             if self._pairs.unbounded:
                 return values, torch.ones_like(values[:, 0])
-            weight = inside(spots, shape_of(images))
+            weight = inside(own, shape_of(images))
             if (valid := self._pairs.sources.valid(factor)) is not None:
-                weight *= functional.grid_sample(valid[rows], grid, align_corners=False)[:, 0, 0]
+                valid = valid[rows[group]]
+                weight *= functional.grid_sample(valid, grid, align_corners=False)[:, 0, 0]
             return values, weight
 
-        groups = list(self._pairs.source_factors(self._factor, matrices))
-        if len(groups) == 1:
-            return read(groups[0][0], rows, spots)
-        samples = spots.new_empty(len(rows), 3 if slopes else 1, self.cost)
-        weight = torch.empty_like(spots[:, 0])
-        for factor, group in groups:
-            samples[group], weight[group] = read(factor, rows[group], spots[group])
+        samples, weight = self._pairs.at_source_levels(self._factor, matrices, read)
         return samples, weight
 
     def _with_slopes(self, factor: float) -> Tensor:

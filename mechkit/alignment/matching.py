@@ -15,6 +15,7 @@ from torch.nn import functional
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.pyramid import Pyramid
 from mechkit.alignment.ransac import coherent, consensus
+from mechkit.batching import chunk_size
 from mechkit.cells import CELL, CONTRAST
 from mechkit.imaging import Shape, mean_side, shape_of
 from mechkit.interfaces import LocalFeatures
@@ -115,10 +116,7 @@ def _nearest(queries: View, keys: View, quarters: Sequence[int]) -> tuple[Tensor
     own = (queries.features * queries.valid)[:, ::2, ::2].flatten(1).T.unflatten(1, (-1, 4))
     turned = torch.stack([own.roll(quarter, 2).flatten(1) for quarter in quarters])
     others = (keys.features * keys.valid).flatten(1).T.to(fast_type(own.device)).contiguous()
-    chunk, profiles = (
-        max(64, _VALUES_AT_ONCE * (1 if own.is_cpu else 64) // len(others) // 64 * 64),
-        [],
-    )
+    chunk, profiles = 64 * chunk_size(_VALUES_AT_ONCE, 64 * len(others), own.device), []
     for part in turned.flatten(0, 1).to(others.dtype).split(chunk):
         alike = (others @ part.T).unflatten(0, keys.valid.shape)
         # A maximum is much faster than its index, and positive floats are ordered as their bits.
@@ -163,8 +161,8 @@ def under(
     side = side / ZOOM_STEP ** min(2, math.ceil(math.log(ratio, ZOOM_STEP) / 2 - 0.01))
     side = min(side, _MOST_ENLARGED * small.side, _MOST_ENLARGED * large.side / ratio)
     shown = (
-        (small, (round(side), turn, stretch, direction)),
-        (large, (round(side * ratio), 0, 1, 0)),
+        (small, (round(side), turn, 1, 0)),
+        (large, (round(side * ratio), 0, stretch, direction)),
     )
     queries, keys = (
         images.kept((features, way), functools.partial(_view, images, features, *way))

@@ -8,6 +8,7 @@ import torch
 from mechkit.alignment.beam import RANGE_SLACK
 from mechkit.alignment.pipeline import Alignment
 from mechkit.alignment.problem import Problem
+from mechkit.batching import on_host
 from mechkit.mechanisms.parameters import Space
 from mechkit.results import Estimate, Status
 
@@ -16,10 +17,11 @@ def estimates(
     problem: Problem, found: Alignment, names: Sequence[tuple[str, str]]
 ) -> list[Estimate]:
     motion, space = problem.motion, problem.grid.space
-    params, shapes = found.params[:, 0].cpu().double(), (motion.source, motion.target)
+    figures = torch.stack([*found.odds.sigmoid().T, found.misfit, found.spread, found.overlap], 1)
+    params, figures = on_host(found.params[:, 0].double(), figures)
+    shapes = motion.source, motion.target
     matrices = problem.geometry.pixel_matrix(params, *shapes).numpy() if problem.geometry else None
     is_outside = (space.to_unit(space.wrap(params)) - 0.5).abs() > 0.5 + RANGE_SLACK
-    figures = torch.stack([*found.odds.sigmoid().T, found.misfit, found.spread, found.overlap], 1)
     rows = []
     for row, (own, outside, (related, right, misfit, spread, overlap)) in enumerate(
         zip(params.tolist(), is_outside.tolist(), figures.tolist(), strict=True)

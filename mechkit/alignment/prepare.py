@@ -1,7 +1,7 @@
 """Prepare: pixels and masks become pyramids of what the other stages compare."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.alignment.pyramid import Pyramid, WhitenedPyramid
+from mechkit.batching import by_octave
 from mechkit.imaging import (
     mean_side,
     reduced,
-    reductions,
     resize,
     scaled_shape,
     shape_of,
@@ -22,7 +22,7 @@ from mechkit.imaging import (
 from mechkit.interfaces import Features
 from mechkit.mechanisms.matrix import magnification
 
-_FINEST = 2048
+_FINEST, _COARSEST = 2048, 5
 _MOST_DENOISED = 160  # a pyramid averages the noise of larger images away
 
 
@@ -150,15 +150,20 @@ class MapPairs:
         sigma = sigma.where(sigma > 0.55, 0.1)
         return self.each(lambda p: Pyramid(smooth(p.images, sigma), p.frame, p.mask))
 
-    def source_factors(self, factor: float, matrices: Tensor) -> Iterator[tuple[float, Tensor]]:
-        """Group poses by how far to reduce the source, to be as sharp as the reduced target."""
+    def at_source_levels(
+        self,
+        factor: float,
+        matrices: Tensor,
+        job: Callable[[float, Tensor | slice], Sequence[Tensor]],
+    ) -> Sequence[Tensor]:
+        """`job(level, rows)` at the source's level that each pose makes as sharp as the target."""
         finest = 16 * factor * min(self.targets.frame) / min(self.sources.frame)
         # An unreduced target may be sharper than its pitch allows, if it was warped plainly.
         sharpness = factor * (1.3 if factor == 1 else 1)
         whole = 2.0 ** math.ceil(-math.log2(finest))  # any larger share is the same image
-        shares = (sharpness * magnification(matrices) / finest).clamp(max=whole)
-        for share, group in reductions(shares):
-            yield finest * share, group
+        shares = sharpness * magnification(matrices) / finest
+        least = _COARSEST / (finest * mean_side(self.sources.frame))
+        return by_octave(shares, least, min(1, whole), lambda own, rows: job(finest * own, rows))
 
 
 def in_colour(sources: Prepared, targets: Prepared) -> MapPairs:

@@ -76,13 +76,9 @@ class Problem:
         """The mean error, in the target's pixels, that `ok` allows."""
         return max(2.0, 0.003 * max(self.motion.target))
 
-    @property
-    def resting_pose(self) -> Tensor:
+    def resting_pose(self, device: torch.device) -> Tensor:
         """The pose (P,) in range that is nearest to laying one frame on the other."""
-        space, ratio = self.grid.space, min(self.motion.target) / min(self.motion.source)
-        return space.to_unit(space.rescale(space.identity(torch.device("cpu")), 1.0, ratio)).clamp(
-            0, 1
-        )
+        return self.grid.still_pose(device, min(self.motion.target) / min(self.motion.source))
 
     def level(self, pairs: MapPairs, side: float = DIRECT_SIDE) -> Level:
         """Maps compared through the matrix or, without one, the images through the mechanism."""

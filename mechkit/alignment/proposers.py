@@ -24,7 +24,6 @@ from mechkit.mechanisms.probes import sobol
 
 STARTS = 8
 MOST_POSES = 2048
-_AFFORDABLE = 512  # poses; past that, distortions are left to the refinement
 
 
 def sides(coarsest: float, finest: float) -> Iterator[float]:
@@ -37,27 +36,22 @@ def by_scan(problem: Problem, pairs: MapPairs, thorough: bool = False) -> Beam:
     """The best poses of a grid, pruned on the way up a pyramid. A quick scan keeps shapes."""
     grid, device = problem.grid, pairs.device
     finest = min(mean_side(pairs.targets.frame), DIRECT_SIDE)
-    rest = problem.resting_pose
-    near = grid.near(rest, NEAR)
     if problem.geometry:
-        turning = set(grid.moving) - grid.shifts
-        fixed = grid.distorting if math.prod(near.counts(turning)) > _AFFORDABLE else frozenset()
-        near = near.near(near.space.to_unit(grid.space.from_unit(rest)), 0, fixed)
-        pairs, free = (
-            pairs.denoised(),
-            grid.free(set(grid.moving) - (set() if thorough else fixed), device),
-        )
-        scan = Scan.plan(problem.geometry, near, pairs, 1.25 if thorough else 1.0)
+        pairs, frames = pairs.denoised(), (pairs.sources.frame, pairs.targets.frame)
+        scan = Scan.plan(problem.geometry, grid, *frames, 1.25 if thorough else 1.0, device)
+        free = grid.free(set(grid.moving) - (frozenset() if thorough else scan.fixed), device)
         # Small moves are the commonest, and fine patterns hide them from the scan.
-        found = Beam.of(grid, scan.best(pairs, STARTS * (1 + thorough) - 1))
-        beam = Beam.unscored(grid, rest.to(device).expand(len(pairs), 1, -1)).join(found)
+        rest = Beam.unscored(grid, problem.resting_pose(device).expand(len(pairs), 1, -1))
+        beam = rest.join(Beam.of(grid, scan.best(pairs, STARTS * (1 + thorough) - 1)))
         coarsest = scan.side
     else:
+        near = grid.near(problem.resting_pose(torch.device("cpu")), NEAR)
         bank = near.poses(grid.space.names, MOST_POSES).to(device).expand(len(pairs), -1, -1)
         beam = Beam.of(grid, bank).scored(problem.rendered(20)).best(STARTS, apart=1.4)
         free, coarsest = grid.free(grid.space.names, device), DECLARED_SIDE
-    for side in [*sides(coarsest, finest), finest]:
-        iterations = 8 if not problem.geometry else 6 if side == finest > coarsest else 4
+    # The finest level of a small pair is left to the refinement.
+    for side in [*sides(coarsest, finest), *[finest] * problem.is_large]:
+        iterations = 4 if problem.geometry else 8
         beam = beam.refined(problem.level(pairs, side), free, iterations).best(FINALISTS)
     return beam
 
@@ -94,7 +88,7 @@ class Matching:
                 ),
                 FINALISTS,
             )
-            rest = problem.resting_pose[None].to(row.device)
+            rest = problem.resting_pose(row.device)[None]
             poses = [self._pose(tracker, one) for one in found] or [rest]
             rows.append(torch.cat((poses + poses[:1] * FINALISTS)[:FINALISTS]))
         return Beam.unscored(problem.grid, torch.stack(rows))
@@ -109,7 +103,7 @@ class Matching:
         motion, grid = problem.motion, problem.grid
         # The ends of the ranges, with nothing shifted out of view.
         unit = sobol(64, len(grid.space)).mul(1.5).sub(0.25).clamp(0, 1)
-        unit = unit.where(~grid.free(grid.shifts, unit.device), problem.resting_pose)
+        unit = unit.where(~grid.free(grid.shifts, unit.device), problem.resting_pose(unit.device))
         points = lattice((2, 2), motion.target, unit) / 4
         _, maps = local_maps(motion.to_source(grid.space.from_unit(unit)), points)
         areas = determinant(maps).abs()

@@ -1,5 +1,6 @@
 """The global search of a matrix mechanism: every pose on a grid, against every shift."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,16 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit.alignment.grid import Grid
+from mechkit.alignment.grid import NEAR, Grid
 from mechkit.alignment.levels import inside
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.solver import match_matrices
-from mechkit.imaging import TINY, mean_side, pixel_centres, shape_of
+from mechkit.batching import chunk_size, constant
+from mechkit.imaging import TINY, Shape, mean_side, pixel_centres, shape_of
 from mechkit.mechanisms.compose import Geometry
 from mechkit.mechanisms.matrix import locate, magnification, to_grid
 from mechkit.mechanisms.probes import sobol
 
 _MAX_POSES = 2048
+_AFFORDABLE = 512  # poses; past that, distortions are left to the refinement
 _MIN_OVERLAP = 0.25
 _VALUES_AT_ONCE = 2**20
 
@@ -39,13 +42,29 @@ class Scan:
     """(A, P)"""
     is_shift: Tensor
     """(P,)"""
-    reach: Tensor
-    """(2,): how far the shifts can move a pose along x and y."""
+    reach: list[float]
+    """How far the shifts can move a pose along x and y."""
+    fixed: frozenset[str]
+    """The parameters that are not searched."""
 
-    @classmethod
-    def plan(cls, geometry: Geometry, grid: Grid, pairs: MapPairs, fineness: float) -> "Scan":
-        space, device = grid.space, pairs.targets.images.device
-        source, target = pairs.sources.frame, pairs.targets.frame
+    @staticmethod
+    @functools.lru_cache(maxsize=32)
+    @torch.inference_mode(False)
+    def plan(
+        geometry: Geometry,
+        grid: Grid,
+        source: Shape,
+        target: Shape,
+        fineness: float,
+        device: torch.device,
+    ) -> "Scan":
+        """For the poses near to laying one frame on the other."""
+        zoom, cpu = min(target) / min(source), torch.device("cpu")
+        grid = grid.near(grid.still_pose(cpu, zoom), NEAR)
+        is_dear = math.prod(grid.counts(set(grid.moving) - grid.shifts)) > _AFFORDABLE
+        fixed = grid.distorting if is_dear else frozenset()
+        grid = grid.near(grid.still_pose(cpu, zoom), 0, fixed)
+        space = grid.space
         shifts = geometry.shifts(space)
         turned = set(grid.moving) - set(shifts)
         # The ends of a long image move further for the same step.
@@ -56,11 +75,11 @@ class Scan:
         corners = space.from_unit(sobol(64, len(space)).round())
         moved = geometry.matrix(corners.where(is_shift, poses[:, None][:: len(poses) // 8 + 1]))
         still = geometry.matrix(poses[:: len(poses) // 8 + 1])[:, None]
-        reach = (moved - still)[..., :2, 2].abs().amax((0, 1))
+        reach = (moved - still)[..., :2, 2].abs().amax((0, 1)).tolist()
         # Even at its smallest, the source should keep about ten pixels a side.
         footprint = float(magnification(geometry.matrix(poses)).min()) * mean_side(source)
         side = fineness * min(max(16, 10 * mean_side(target) / footprint), 48)
-        return cls(geometry, grid, side, poses.to(device), is_shift.to(device), reach.to(device))
+        return Scan(geometry, grid, side, poses.to(device), is_shift.to(device), reach, fixed)
 
     def best(self, pairs: MapPairs, count: int) -> Tensor:
         """The best distinct poses (B, count, P) of each pair."""
@@ -68,11 +87,13 @@ class Scan:
         factor = min(1, self.side / mean_side(frame))
         targets = pairs.targets.at(factor)
         shape = shape_of(targets)
-        pitch = self.reach.new_tensor([frame[1] / shape[1], frame[0] / shape[0]])
-        across, down = (self.reach / pitch).round().int().tolist()
+        pitch = frame[1] / shape[1], frame[0] / shape[0]
+        across, down = (round(own / step) for own, step in zip(self.reach, pitch, strict=True))
         across, down = min(across, shape[1] - 1), min(down, shape[0] - 1)
         window = 2 * down + 1, 2 * across + 1
-        shifts = pixel_centres(window, window, targets.device)[:2].T * pitch
+        shifts = pixel_centres(window, window, targets.device)[:2].T * constant(
+            pitch, targets.device
+        )
 
         def shifted(images: Tensor) -> Tensor:
             padded = functional.pad(images[:, 0], (across, across, down, down))
@@ -81,23 +102,25 @@ class Scan:
         matrices = self.geometry.matrix(self.poses)
         points = pixel_centres(shape, frame, targets.device)
         spots, _ = locate(to_grid(matrices, pairs.sources.frame), points)
-        groups = list(pairs.source_factors(factor, matrices))
-        covered = torch.empty_like(spots[:, 0])
-        for own, rows in groups:
-            covered[rows] = inside(spots[rows], shape_of(pairs.sources.at(own)))
+
+        def coverage(own: float, rows: Tensor | slice) -> tuple[Tensor]:
+            return (inside(spots[rows], shape_of(pairs.sources.at(own))),)
+
+        [covered] = pairs.at_source_levels(factor, matrices, coverage)
         valid, in_frame = pairs.targets.valid(factor), shifted(torch.ones_like(targets[:1]))[0]
 
         def posed(level: Callable[[float], Tensor | None], part: slice) -> Tensor:
-            views = targets.new_ones(len(targets[part]), *covered.shape)
-            for own, rows in groups:  # the batch goes in as channels: it shares one grid
-                if (images := level(own)) is not None:
-                    views[:, rows] = functional.grid_sample(
-                        images[part].transpose(0, 1), spots[None, rows].mT, align_corners=False
-                    )[0]
-            return views
+            def read(own: float, rows: Tensor | slice) -> tuple[Tensor]:
+                images = level(own)
+                assert images is not None
+                channels = images[part].transpose(0, 1)  # the batch shares one grid
+                views = functional.grid_sample(channels, spots[None, rows].mT, align_corners=False)
+                return (views[0].transpose(0, 1),)
+
+            return pairs.at_source_levels(factor, matrices, read)[0].transpose(0, 1).contiguous()
 
         values = points.shape[1] * (len(matrices) + len(shifts)) + len(matrices) * len(shifts)
-        chunk = max(1, _VALUES_AT_ONCE * (1 if targets.is_cpu else 64) // values)
+        chunk = chunk_size(_VALUES_AT_ONCE, values, targets.device)
         tops = []
         for start in range(0, len(targets), chunk):
             part = slice(start, start + chunk)

@@ -46,16 +46,19 @@ class Alignment(NamedTuple):
     def nothing(cls, problem: Problem) -> "Alignment":
         """What any finding beats."""
         zeros = problem.grey.targets.images.new_zeros(len(problem.grey))
-        rest = problem.grid.space.from_unit(problem.resting_pose).to(zeros.device)
+        rest = problem.grid.space.from_unit(problem.resting_pose(zeros.device))
         params, support = rest.repeat(len(zeros), FINALISTS, 1), zeros[:, None].repeat(1, FINALISTS)
         odds = support[:, :2] - 1e4
         return cls(params, support, odds, zeros, zeros, zeros, as_table({"fit": zeros}))
 
     def improved(self, rows: Tensor, found: "Alignment") -> "Alignment":
         """With what was `found` for these rows, where that scores higher."""
-        wins = (found.log_score > self.log_score[rows]).nonzero()[:, 0]
-        columns = zip(self, found, strict=True)
-        return Alignment(*(old.index_copy(0, rows[wins], new[wins]) for old, new in columns))
+        wins = found.log_score > self.log_score[rows]
+        merged = (
+            old.index_copy(0, rows, new.where(wins.view(-1, *[1] * (new.ndim - 1)), old[rows]))
+            for old, new in zip(self, found, strict=True)
+        )
+        return Alignment(*merged)
 
 
 def score(
@@ -86,7 +89,9 @@ def score(
 
     rivals = Beam(grid, beam.unit[:, 1:], beam.scores[:, 1:])
     rivals = rivals.join(Beam(grid, space.to_unit(held.params), held.support))
-    table = as_table(gather(problem, pairs, level, posterior, overlap, rivals, tracking))
+    table = as_table(
+        gather(problem, pairs, level, posterior, overlap, beam.scores[:, 0], rivals, tracking)
+    )
     is_distinct = overlap.distances(rivals.unit) > problem.tolerance
     kept = rivals.scores.where(is_distinct, -1).topk(FINALISTS - 1).indices
     return Alignment(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mechkit.alignment.grid import Grid
+from mechkit.batching import constant, rows_to_do
 from mechkit.imaging import TINY
 from mechkit.mechanisms.compose import Geometry
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Space
@@ -68,7 +69,7 @@ def refine(
         length = (pace * change).abs().amax(1, True)
         step = reach * pace * change / (length / objective.reach).clamp(min=1)
         unit[moving] = (unit[moving] + step).clamp(low, high)
-        goes_on = length[:, 0] > _SETTLED * min(1, DECLARED_SIDE / objective.side)
+        goes_on = rows_to_do(length[:, 0] > _SETTLED * min(1, DECLARED_SIDE / objective.side))
         moving, last, pace = moving[goes_on], change[goes_on], pace[goes_on]
     return unit
 
@@ -85,7 +86,7 @@ def _limits(space: Space, leeway: float, device: torch.device) -> tuple[Tensor, 
         else (-leeway * (p.low != p.identity), 1 + leeway * (p.high != p.identity))
         for p in space
     ]
-    low, high = torch.tensor(limits, device=device).unbind(1)
+    low, high = constant(limits, device).unbind(1)
     return low, high
 
 

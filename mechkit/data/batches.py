@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.batching import chunk_size
 from mechkit.data.picture import Picture
 from mechkit.data.sets import ImageSet
 from mechkit.errors import UnreadableImageError
@@ -24,41 +25,43 @@ _Item: TypeAlias = tuple[int, tuple[_Read, ...]]
 
 log = logging.getLogger("mechkit")
 
+_MOST_WINDOWS = 8  # in one: the host holds them too
 _WINDOW_ITEMS = 1024
 _WINDOW_VALUES = 2**21  # on a CPU, larger batches are slower
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Batch:
-    """Pictures of one shape, on one device."""
+    """Pictures of one shape, for one device. One that is paired with many is in each row."""
 
-    pixels: Tensor
-    """(B, C, H, W)"""
-    mask: Tensor | None
-    """Which pixels (B, 1, H, W) are valid, or None if all are."""
     pictures: Sequence[Picture]
-    """A picture that is paired with many is the same object in each row."""
+    device: torch.device
 
-    @classmethod
-    def of(cls, pictures: Sequence[Picture], device: torch.device) -> "Batch":
-        pixels, mask = _stack([picture.pixels for picture in pictures], device), None
-        if any(picture.mask is not None for picture in pictures):
-            whole = torch.ones(1, *shape_of(pixels), dtype=torch.bool, device=device)
-            mask = _stack([whole if p.mask is None else p.mask for p in pictures], device)
-        return cls(pixels, mask, pictures)
+    @functools.cached_property
+    def pixels(self) -> Tensor:
+        """(B, C, H, W)"""
+        return _stack([picture.pixels for picture in self.pictures], self.device)
+
+    @functools.cached_property
+    def mask(self) -> Tensor | None:
+        """Which pixels (B, 1, H, W) are valid, or None if all are."""
+        if all(picture.mask is None for picture in self.pictures):
+            return None
+        whole = torch.ones(1, *self.shape, dtype=torch.bool, device=self.device)
+        return _stack([whole if p.mask is None else p.mask for p in self.pictures], self.device)
 
     def __len__(self) -> int:
         return len(self.pictures)
 
     @property
     def shape(self) -> Shape:
-        return shape_of(self.pixels)
+        return shape_of(self.pictures[0].pixels)
 
     def flattened(self) -> Tensor:
         """The pixels, with what is transparent laid on a plain ground."""
         if self.mask is None:
             return self.pixels
-        return _stack([picture.flattened() for picture in self.pictures], self.pixels.device)
+        return _stack([picture.flattened() for picture in self.pictures], self.device)
 
 
 def _stack(images: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -86,7 +89,7 @@ def windows(
 ) -> Iterator[list[T]]:
     """Runs of items that are few enough to hold at once, given how many values each has."""
     window: list[T] = []
-    values, room = 0, 1 if device.type == "cpu" else 8
+    values, room = 0, min(chunk_size(1, 1, device), _MOST_WINDOWS)
     for item in items:
         window.append(item)
         values += size(item)
@@ -136,7 +139,7 @@ def map_batches(
     def attempt(items: list[_Item]) -> list[T]:
         numbers, rows = zip(*items, strict=True)
         try:
-            batches = (Batch.of(column, device) for column in zip(*rows, strict=True))
+            batches = (Batch(column, device) for column in zip(*rows, strict=True))
             return list(job(list(numbers), *batches))
         except (RuntimeError, MemoryError) as error:
             log.debug("A batch of %d failed.", len(items), exc_info=True)

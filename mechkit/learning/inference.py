@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from mechkit.batching import chunk_size
 from mechkit.imaging import fill_frame, shape_of, with_channels
 from mechkit.interfaces import Candidates, Task
 from mechkit.runtime import mixed_precision
@@ -55,7 +56,7 @@ class Frozen:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        pieces = images.split(self._piece if images.is_cpu else 128 * self._piece)
+        pieces = images.split(chunk_size(self._piece, 1, images.device))
         with mixed_precision(images.device):
             return torch.cat(list(map(self._run, pieces)))
 

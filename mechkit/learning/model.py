@@ -23,7 +23,7 @@ from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE, Ranges
 from mechkit.runtime import Device, PathLike, pick_device, plain_torch, replacing, within_memory
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEFAULT = "planar"
 BUNDLED = Path(__file__).parent.parent / "bundled"
 SIZES = range(16, 129)

@@ -119,11 +119,12 @@ class Geometry:
     """The matrix that accounts for all the movement in a mechanism."""
 
     mechanism: MatrixMechanism
-    columns: slice
+    start: int
+    """The column of its first parameter."""
 
     def matrix(self, params: Tensor) -> Tensor:
         """Matrices (..., 3, 3) about the centres, from the whole mechanism's params (..., P)."""
-        own = params[..., self.columns]
+        own = params[..., self.start : self.start + len(self.mechanism.parameters)]
         return self.mechanism.matrix(own.reshape(-1, own.shape[-1])).view(*own.shape[:-1], 3, 3)
 
     def pixel_matrix(self, params: Tensor, source: Shape, target: Shape) -> Tensor:
@@ -155,4 +156,4 @@ def geometry_of(mechanism: Mechanism) -> Geometry | None:
     if len(moving) != 1 or not isinstance(moving[0], MatrixMechanism):
         return None
     start = sum(len(step.parameters) for step in steps[: steps.index(moving[0])])
-    return Geometry(moving[0], slice(start, start + len(moving[0].parameters)))
+    return Geometry(moving[0], start)

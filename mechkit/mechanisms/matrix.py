@@ -8,7 +8,8 @@ from kornia.geometry.transform import remap
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit.imaging import Shape, pixel_centres, reductions, resize, scaled_shape, shape_of
+from mechkit.batching import by_octave
+from mechkit.imaging import Shape, pixel_centres, resize, scaled_shape, shape_of
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.points import PointMap
 
@@ -103,12 +104,13 @@ def warp(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros")
 
 def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros") -> Tensor:
     """`warp`, first reducing the images that it would shrink enough to alias."""
-    warped = images.new_empty(len(images), images.shape[1], *shape)
-    for factor, rows in reductions(1.25 * magnification(matrices)):
+
+    def at(factor: float, rows: Tensor | slice) -> tuple[Tensor]:
         small = resize(images[rows], scaled_shape(shape_of(images), factor))
         enlarge = stretch(shape_of(small), shape_of(images), matrices)
-        warped[rows] = warp(small, matrices[rows] @ enlarge, shape, padding)
-    return warped
+        return (warp(small, matrices[rows] @ enlarge, shape, padding),)
+
+    return by_octave(1.25 * magnification(matrices), 4 / max(shape_of(images)), 1, at)[0]
 
 
 def warp_reduced(

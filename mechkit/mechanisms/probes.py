@@ -50,6 +50,14 @@ def scales_tone(mechanism: Mechanism) -> bool:
     return bool(_tone_ratios(mechanism).diff().abs().median() < 0.03)
 
 
+@functools.lru_cache(maxsize=64)
+@torch.no_grad()
+def is_affine(mechanism: MatrixMechanism) -> bool:
+    """Whether its matrices have no perspective."""
+    params = mechanism.space.from_unit(sobol(16, len(mechanism.space)))
+    return not mechanism.matrix(params)[:, 2, :2].any()
+
+
 def resolution_gap(mechanism: Mechanism, images: Tensor, params: Tensor) -> float:
     """The mean difference between transforming images as they are, and at twice their size."""
     shape = shape_of(images)

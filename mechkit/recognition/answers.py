@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mechkit.batching import on_host
 from mechkit.data.batches import map_groups
 from mechkit.imaging import Shape
 from mechkit.mechanisms.compose import geometry_of
@@ -52,7 +53,11 @@ def verified_answers(
         engine.matrices[reference.flatten()],
         queries.repeat_interleave(reference.shape[1], 0),
     )
-    whole = space.wrap(whole).view_as(params).cpu().double()
+    ranked = verdicts.classes, verdicts.probabilities, reference, space.wrap(whole).view_as(params)
+    *columns, confidences, all_doubts, by_classifier = on_host(
+        *ranked, similarity, verdicts.confidence, verdicts.doubts, verdicts.by_classifier
+    )
+    reference, whole = columns[2], columns[3].double()
 
     def matrices(frames: tuple[Shape, Shape], rows: list[int]) -> Iterable[Matrix | None]:
         return (
@@ -71,7 +76,6 @@ def verified_answers(
 
     sources = (library.frames[n] for n in reference[:, 0].tolist())
     frames = zip(sources, (reading.frame for reading in verdicts.readings), strict=True)
-    columns = verdicts.classes, verdicts.probabilities, reference, whole, similarity
     finalists = (
         tuple(map(match, *row)) for row in zip(*(c.tolist() for c in columns), strict=True)
     )
@@ -90,9 +94,9 @@ def verified_answers(
             names,
             finalists,
             map_groups(frames, matrices),
-            verdicts.confidence.tolist(),
-            verdicts.doubts.tolist(),
-            verdicts.by_classifier.tolist(),
+            confidences.tolist(),
+            all_doubts.tolist(),
+            by_classifier.tolist(),
             strict=True,
         )
     ]

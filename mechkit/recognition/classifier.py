@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from mechkit.batching import chunk_size
 from mechkit.errors import MechkitError
 from mechkit.host import import_file
 from mechkit.imaging import Shape, fill_frame, shape_of, with_channels
@@ -45,7 +46,7 @@ class Classifier:
     def piece(self, like: Tensor) -> int:
         """How many such images it is shown at once."""
         height, width = self.size or shape_of(like)
-        return max(1, _PIXELS_AT_ONCE * (1 if like.is_cpu else 32) // (height * width))
+        return chunk_size(_PIXELS_AT_ONCE, height * width, like.device)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits (B, K), on the images' device."""

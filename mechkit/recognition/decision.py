@@ -8,6 +8,8 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.batching import constant
+
 _BY_CHANCE = -2.7  # a misfit
 _MISFIT_STEEPNESS = 10.0
 _BLEMISH_STEEPNESS = 15.0
@@ -72,7 +74,9 @@ class Calibration:
         logits = self.logits(case.terms, case.hypotheses)
         own = logits.gather(1, winners)
         rival = logits.scatter(1, winners, 0).amax(1, keepdim=True)  # 0 is an even share
-        return torch.cat([own, own - rival, case.misfits.gather(1, winners), torch.ones_like(own)], 1)
+        return torch.cat(
+            [own, own - rival, case.misfits.gather(1, winners), torch.ones_like(own)], 1
+        )
 
     def decide(self, case: Case) -> Decision:
         logits = self.logits(case.terms, case.hypotheses)
@@ -90,5 +94,5 @@ class Calibration:
             if limit is not None:
                 odds[:, column] = steepness * (values.where(contends, math.inf).amin(1) - limit)
         if self.familiarity is not None:
-            odds[:, 2] = -self.signs(case, winners) @ logits.new_tensor(self.familiarity)
+            odds[:, 2] = -self.signs(case, winners) @ constant(self.familiarity, logits.device)
         return Decision(probabilities, confidence, odds.sigmoid())

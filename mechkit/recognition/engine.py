@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mechkit.alignment.grid import Grid
+from mechkit.batching import constant
 from mechkit.errors import MechkitError
 from mechkit.interfaces import Evidence, Gallery, References, Tools
 from mechkit.recognition.calibration import Trials
@@ -183,7 +184,7 @@ class Engine:
         gaps = grid.space.to_unit(
             still + grid.space.difference(params, still)
         ) - grid.space.to_unit(still)
-        steps = (gaps * gaps.new_tensor(grid.steps)).norm(dim=2)
+        steps = (gaps * constant(grid.steps, gaps.device)).norm(dim=2)
         # A verifier alone has less in hand, so there it only settles ties.
         return torch.exp((steps / _SMALL_CHANGE).square() / -2) * (1.0 if self.reranker else 0.1)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mechkit.alignment.solver import match_matrices
+from mechkit.batching import constant
 from mechkit.data.batches import map_groups
 from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of, with_channels
 from mechkit.interfaces import Background
@@ -145,7 +146,7 @@ class Framer:
                 centre = mass @ points.T
             if not self._zoom:  # the central square will do, unless it would cut something off
                 is_beyond = points.abs().amax(0) > min(frame) / 2
-                zoom = zoom.where(mass[:, is_beyond].sum(1) < 0.02, self.size / max(frame))
+                zoom = zoom.where((mass * is_beyond).sum(1) < 0.02, self.size / max(frame))
             else:
                 variance = (mass * (points - centre[..., None]).square().sum(1)).sum(1)
                 zoom = self.size / _RADII_A_SIDE / variance.clamp(min=1).sqrt()
@@ -184,7 +185,7 @@ class Framer:
         """Params (M, P) with the named ones moved by one linear step towards these matrices."""
         space, geometry = self.mechanism.space, geometry_of(self.mechanism)
         assert geometry
-        free = torch.tensor([name in names for name in space.names], device=params.device)
+        free = constant([name in names for name in space.names], params.device)
         loose = space.with_ranges({p.name: (p.low, p.low + 1) for p in space})  # none is fixed
         unit = match_matrices(geometry, loose, loose.to_unit(params), matrices, free)
         return loose.from_unit(unit).where(free, params)

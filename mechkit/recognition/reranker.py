@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.batching import chunk_size
 from mechkit.cells import cell_features
 from mechkit.data.batches import windows
 from mechkit.imaging import Shape, resize
@@ -95,7 +96,7 @@ class Reranker:
 
         The first choice decides which classes get the last two. The others' blemish is 1.
         """
-        chunk = _CHUNK * (1 if self.wholes.is_cpu else 32)
+        chunk = chunk_size(_CHUNK, 1, self.wholes.device)
         chunks = (slice(start, start + chunk) for start in range(0, len(readings), chunk))
         found = (
             self._rerank(readings[rows], evidence.select(rows), [mask[rows] for mask in allowed])

@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.batching import chunk_size
 from mechkit.imaging import TINY
 
 _NEIGHBOURS = 96
@@ -81,5 +82,5 @@ class LocalRidge:
         """Products (B, M, M) within each query's references, by whichever way takes fewer."""
         if len(vectors) ** 2 <= rows.numel() * rows.shape[1]:
             return (vectors @ vectors.T)[rows[:, :, None], rows[:, None]]
-        chunks = (vectors[part] for part in rows.split(1 if rows.is_cpu else 16))
+        chunks = (vectors[part] for part in rows.split(chunk_size(1, 1, rows.device)))
         return torch.cat([chunk @ chunk.mT for chunk in chunks])

@@ -84,7 +84,7 @@ def write_pair_report(
         if result.status == "unreadable":
             return result, {}, []
         first, second = (
-            Batch.of([own.picture(index % len(own))], device) for own in (sources, targets)
+            Batch([own.picture(index % len(own))], device) for own in (sources, targets)
         )
         source = Prepared.of(first.pixels, first.mask)
         problem = search.problem(source, Prepared.of(second.pixels, second.mask, source))

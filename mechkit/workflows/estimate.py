@@ -78,7 +78,7 @@ class Aligner:
 
         @functools.lru_cache(maxsize=1)
         def prepared(*pictures: Picture) -> Prepared:
-            batch = Batch.of(pictures, model.device)
+            batch = Batch(pictures, model.device)
             return Prepared.of(batch.pixels, batch.mask)
 
         def names(index: int) -> tuple[str, str]:
@@ -130,13 +130,14 @@ class Aligner:
         search: SearchEstimator = self._search(targets[0].pixels)
         if alters_tone(search.mechanism):
             sources, targets = zip(*map(on_common_levels, sources, targets), strict=True)
-        source, batch = prepared(*sources), Batch.of(targets, self.model.device)
+        source, batch = prepared(*sources), Batch(targets, self.model.device)
         problem = search.problem(source, Prepared.of(batch.pixels, batch.mask, source))
         flat = torch.stack(
             [is_blank(p.images) for p in (problem.colour.sources, problem.colour.targets)], 1
         )
-        rows = (~flat.any(1)).nonzero()[:, 0]
-        problem, kept = problem.select(rows), [names[row] for row in rows.tolist()]
+        rows, flags = (~flat.any(1)).nonzero()[:, 0], flat.tolist()
+        kept = [name for name, is_flat in zip(names, flags, strict=True) if not any(is_flat)]
+        problem = problem.select(rows)
         found = iter(estimates(problem, search.solve(problem), kept) if kept else ())
         return [
             Estimate(
@@ -147,7 +148,7 @@ class Aligner:
             )
             if any(is_flat)
             else next(found)
-            for (first, second), is_flat in zip(names, flat.tolist(), strict=True)
+            for (first, second), is_flat in zip(names, flags, strict=True)
         ]
 
 

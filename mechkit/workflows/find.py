@@ -104,7 +104,7 @@ class _Finder:
         ranged = for_each_size(mechanism, wanted, lambda changed: changed)
         self._labels: dict[Template, str] = {}
         for index, (name, label) in enumerate(zip(images.names, images.labels, strict=True)):
-            batch = Batch.of([images.picture(index)], device)
+            batch = Batch([images.picture(index)], device)
             if is_blank(grey := with_channels(batch.pixels, 1)):
                 raise MechkitError(f"The template {name} is one flat grey. Cut it with its edges.")
             if max(batch.shape) > _LONGEST * min(batch.shape):
@@ -120,7 +120,7 @@ class _Finder:
             self._labels[template] = label or name
 
     def rows(self, name: str, picture: Picture) -> list[Detection]:
-        batch = Batch.of([picture], self._device)
+        batch = Batch([picture], self._device)
         if is_blank(grey := with_channels(batch.pixels, 1)):
             return [Detection(scene=name, status="blank", reason="the scene is one flat colour")]
         mask = None if batch.mask is None else batch.mask.to(grey.dtype)

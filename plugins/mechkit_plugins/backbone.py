@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit import Embedding, MechkitError, hookimpl, mixed_precision, resize
-from mechkit.extend import EmbeddingSource
+from mechkit.extend import EmbeddingSource, chunk_size
 
 _SIDE = 112
 _CHUNK = 16
@@ -54,9 +54,7 @@ def open_backbone(name: str, device: torch.device) -> Embedding:
 
     @torch.no_grad()
     def embed(images: Tensor) -> Tensor:
-        return torch.cat(
-            list(map(embed_chunk, images.split(_CHUNK * (1 if images.is_cpu else 16))))
-        )
+        return torch.cat(list(map(embed_chunk, images.split(chunk_size(_CHUNK, 1, images.device)))))
 
     return embed
 

@@ -24,7 +24,7 @@ from mechkit import (
     resize,
     shape_of,
 )
-from mechkit.extend import CELL, cell_features, cell_weights, warp_smoothly
+from mechkit.extend import CELL, cell_features, cell_weights, chunk_size, warp_smoothly
 
 _CANVAS = 96
 _TEMPLATE = 48
@@ -104,8 +104,8 @@ class _CorrelationGallery:
             steps = CELL * (torch.stack([place % span, place // span], 2) - margin).float()
             return scores, poses[best], (matrices[best, :2, :2] @ steps[..., None])[..., 0]
 
-        room = _SCORES_AT_ONCE * (1 if queries.is_cpu else 16)
-        chunk = max(1, room // (len(poses) * (span**2 * len(self.kept) + 8 * side**2)))
+        each = len(poses) * (span**2 * len(self.kept) + 8 * side**2)
+        chunk = chunk_size(_SCORES_AT_ONCE, each, queries.device)
         scores, params, moves = map(torch.cat, zip(*map(slide, queries.split(chunk)), strict=True))
         return scores, params, moves
 

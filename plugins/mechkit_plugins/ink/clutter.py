@@ -11,14 +11,14 @@ _SMALLEST_SIDE = 40  # below this, a speck cannot be told from a part of the sym
 _FAINT = 0.22
 _MOST_LINES = 4
 _DOUBT = 0.6
-_CORNERS = [0, 0, -1, -1], [0, -1, 0, -1]
 _NEIGHBOURS = np.ones((3, 3), bool)
 
 
 def cleanings(inks: Tensor, alternatives: bool = True) -> list[list[Foreground]]:
     """For each ink that is light on zero, ways to clean it: the gentlest, then any that differ."""
     is_large = min(shape_of(inks)) >= _SMALLEST_SIDE
-    is_bright = inks[..., *_CORNERS].amax(1) > 0.5 * inks.amax((1, 2, 3))[:, None]
+    corners = inks[..., :: max(1, inks.shape[2] - 1), :: max(1, inks.shape[3] - 1)].flatten(2)
+    is_bright = corners.amax(1) > 0.5 * inks.amax((1, 2, 3))[:, None]
     return [
         _cleanings(ink, is_large, is_filled, alternatives)
         if is_large or is_filled

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit.extend import TINY, Shape, pixel_centres, reduced, shape_of
+from mechkit.extend import TINY, Shape, constant, pixel_centres, reduced, rows_to_do, shape_of
 
 _THUMBNAIL = 40
 
@@ -23,15 +23,23 @@ def _border(shape: Shape, device: torch.device) -> Tensor:
     return is_border.flatten()
 
 
-def _fit_surface(pixels: Tensor, basis: Tensor, is_border: Tensor) -> Tensor:
+def _rim(values: Tensor, shape: Shape) -> Tensor:
+    """Those pixels, of values (..., N)."""
+    image = values.unflatten(-1, shape)
+    sides = image[..., 0, :], image[..., -1, :], image[..., 1:-1, 0], image[..., 1:-1, -1]
+    return torch.cat(sides, -1)
+
+
+def _fit_surface(pixels: Tensor, basis: Tensor, shape: Shape) -> Tensor:
     """Start flat, trust the border, then also every pixel that agrees with the fit so far."""
     products = (basis[:, None] * basis).flatten(0, 1).T
-    prior = torch.diag(basis.new_tensor([1e-4, 0.01, 0.01, 0.1, 0.1, 0.1]))
-    level = pixels[..., is_border].median(-1, keepdim=True).values
+    prior = constant([1e-4, 0.01, 0.01, 0.1, 0.1, 0.1], basis.device).diag()
+    is_border = _border(shape, basis.device)
+    level = _rim(pixels, shape).median(-1, keepdim=True).values
     pixels = residual = pixels - level
     for trusted in (is_border, is_border, True, True):
         gap = residual.abs().amax(1)
-        grain = gap[:, is_border].median(-1, keepdim=True).values
+        grain = _rim(gap, shape).median(-1, keepdim=True).values
         weight = ((gap <= 4 * grain + 1e-3) & trusted).to(pixels.dtype)
         normal = (weight @ products).view(-1, 6, 6) + prior
         moments = (pixels * weight[:, None]) @ basis.T
@@ -58,16 +66,18 @@ class Paper:
     @classmethod
     def fit(cls, images: Tensor) -> "Paper":
         small = reduced(images, _THUMBNAIL)
-        basis, is_border = (make(shape_of(small), images.device) for make in (_basis, _border))
-        border = small.flatten(2)[..., is_border]
+        shape = shape_of(small)
+        basis = _basis(shape, images.device)
+        border = _rim(small.flatten(2), shape)
         is_spotless = (border == border[..., :1]).flatten(1).all(1)
         coefficients = functional.pad(border[..., :1], (0, 5))
-        if len(rows := (~is_spotless).nonzero()[:, 0]):
-            coefficients[rows] = _fit_surface(small[rows].flatten(2), basis, is_border)
+        if len(rows := rows_to_do(~is_spotless)):
+            fitted = _fit_surface(small[rows].flatten(2), basis, shape)
+            coefficients[rows] = coefficients[rows].where(is_spotless[rows, None, None], fitted)
         residual = small.flatten(2) - coefficients @ basis
 
         gap = residual.abs().amax(1)
-        edge, contrast = gap[:, is_border], gap.amax(1).clamp(min=TINY)
+        edge, contrast = _rim(gap, shape), gap.amax(1).clamp(min=TINY)
         # Grain does not count as ink, but a border as rough as the middle is not paper.
         is_calm = edge.mean(1) <= 0.6 * gap.square().mean(1).sqrt()
         bare_border = (edge <= 0.25 * contrast[:, None]).float().mean(1) * is_calm
@@ -119,8 +129,7 @@ class Paper:
     def strokes(self, images: Tensor) -> Tensor:
         """The strength of the ink, with the paper's grain set to zero."""
         ink = self.ink(images).abs()
-        is_border = _border(shape_of(images), images.device)
-        edge = ink.amax(1).flatten(1)[:, is_border]
+        edge = _rim(ink.amax(1).flatten(1), shape_of(images))
         grain = (edge.median(1).values * (self.bare_border > 0.5)).view(-1, 1, 1, 1)
         return (ink - torch.minimum(3.5 * grain, 0.3 * ink.amax((1, 2, 3), keepdim=True))).clamp(
             min=0

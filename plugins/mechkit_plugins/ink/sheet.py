@@ -91,7 +91,7 @@ class Sheet:
         is_doubtful = (
             is_rough | (paper.bare_border < 0.6) | (is_crowded & (paper.polarity != self.polarity))
         )
-        for row in is_doubtful.nonzero()[:, 0].tolist():
+        for row in is_doubtful.cpu().nonzero()[:, 0].tolist():
             image = pixels[row, None]
             [flat] = cleanings(Paper.flat(image, self.polarity).strokes(image), alternatives)
             ways[row] = flat + ways[row] if alternatives else flat

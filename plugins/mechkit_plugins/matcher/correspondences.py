@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mechkit import Grid, Mechanism, smooth
+from mechkit import Grid, Mechanism
 from mechkit.extend import lattice, sample, within
 from mechkit_plugins.matcher.local import LocalNetwork
 from mechkit_plugins.matcher.scenes import Dice, Sensor, Site, fixed_pattern, photographed
@@ -36,7 +36,6 @@ class Correspondences:
         still = space.to_unit(space.identity(self.steps.device))
         # The misses of many parameters would add up to more than any search leaves.
         miss = _MISS * dice.uniform(-1, 1, len(space)) * dice.chance(4 / len(space), len(space))
-        miss = miss * (1 + dice.uniform(-1.5, 1, 1).clamp(min=0))
         point_map = self.mechanism.point_map(space.from_unit(still + miss * self.steps), _FRAME)
         # Half the pairs overlap only in part, or a view's border would tell where a point is.
         is_partial = dice.chance(0.5, 1, 1) & (
@@ -50,10 +49,8 @@ class Correspondences:
 
         site, sensor = Site.draw(dice, self.scenes), Sensor.draw(dice)
         samples = lattice((2 * _VIEW[0], 2 * _VIEW[1]), _VIEW, offset).expand(dice.count, -1, -1)
-        # Some sensors resolve far less than others.
-        blur = dice.uniform(1, 3.5).where(dice.chance(0.12), 0.1)
         tones = (
-            smooth(site.paint(sensor, samples, _VIEW), blur),
+            site.paint(sensor, samples, _VIEW),
             site.paint(sensor.other(dice, _OTHER_SENSOR), to_source(samples), _VIEW),
         )
         pattern = fixed_pattern(dice, _VIEW, 0.15)

@@ -152,18 +152,18 @@ class Matcher(Learner[MatcherNetwork]):
                 functools.partial(adamw, lr=1.25 * self.learning_rate, weight_decay=0.03),
             ),
             Stage(
-                "identifier of poses",
-                poses,
-                lambda _: verdicts.loss(poses, marked(), self.prior),
-                min(self.steps, 600),
-                functools.partial(adamw, lr=0.02, weight_decay=0),
-            ),
-            Stage(
                 "appearance",
                 appearance,
                 tell_apart,
                 self.appearance_steps or (1 + self.steps) // 2,
                 functools.partial(adamw, lr=self.learning_rate, weight_decay=0.05),
+            ),
+            Stage(
+                "identifier of poses",
+                poses,
+                lambda _: verdicts.loss(poses, marked(), self.prior),
+                min(self.steps, 600),
+                functools.partial(adamw, lr=0.02, weight_decay=0),
             ),
         ]
 

@@ -116,7 +116,9 @@ def photographed(things: Tensor, generator: torch.Generator) -> Tensor:
     light = (images + 0.02) ** gamma
     light = light * (harshness * (0.35 * dice.field(3, shape) + 0.15 * dice.normal(3, 1, 1))).exp()
     shake = 0.05 * harshness * dice.chance(0.3) * dice.normal(2, 1, 1)
-    light = (light + _read(light, plane + shake, "border") + _read(light, plane - shake, "border")) / 3
+    light = (
+        light + _read(light, plane + shake, "border") + _read(light, plane - shake, "border")
+    ) / 3
     blur = 0.3 + harshness * dice.uniform(0, 1.5)
     images = smooth(light, blur) ** (dice.log_uniform(0.7, 1.4) / gamma)
     images = images.lerp(images.mean(1, True), harshness * dice.uniform(0, 0.9))

@@ -18,6 +18,7 @@ from mechkit import (
     mixed_precision,
     shape_of,
 )
+from mechkit.extend import chunk_size
 from mechkit_plugins.search.arbiter import Arbiter
 from mechkit_plugins.search.spans import Neighbours, Spans
 from mechkit_plugins.search.survey import MOST_VIEWS, Sighting, Survey
@@ -76,7 +77,7 @@ class SearchGallery:
     def verify(self, queries: Tensor, hypotheses: Tensor) -> Evidence:
         projections = min(len(self.poses), MOST_VIEWS) * self._spans.bases.shape[1:3].numel()
         values = max(projections, self._neighbours.offsets.numel())
-        piece = max(1, _VALUES_AT_ONCE * (1 if queries.is_cpu else 16) // values)
+        piece = chunk_size(_VALUES_AT_ONCE, values, queries.device)
         found = map(self._verify, queries.split(piece), hypotheses.split(piece))
         return Evidence(*map(torch.cat, zip(*found, strict=True)))
 
@@ -95,7 +96,7 @@ class SearchGallery:
         return evidence
 
     def _view(self, queries: Tensor, params: Tensor) -> Tensor:
-        piece = 256 if queries.is_cpu else len(queries)
+        piece = chunk_size(256, 1, queries.device)
         undone = map(self.tools.mechanism.unapply, queries.split(piece), params.split(piece))
         return torch.cat(list(map(self.embed, undone)))
 
@@ -130,10 +131,8 @@ class SearchGallery:
 
     def _arbitrate(self, queries: Tensor, params: Tensor, score: Tensor) -> None:
         """In a close contest, lower the scores of the classes that the arbiter likes less."""
-        rows, classes = _contenders(score, _CONTENDERS, 1.4, 0.01)
-        is_contest = rows.bincount()[rows] > 1
-        chosen = rows[is_contest], classes[is_contest]
-        if not is_contest.any() or self._arbiter is None:
+        chosen = _contenders(score, _CONTENDERS, 1.4, 0.01, least=2)
+        if not len(chosen[0]) or self._arbiter is None:
             return
         liking = torch.full_like(score, -torch.inf)
         liking[chosen] = self._arbiter(self._view(queries[chosen[0]], params[chosen]), chosen[1])
@@ -142,11 +141,17 @@ class SearchGallery:
         score[chosen] = lowered.maximum(score[chosen] / 10)
 
 
-def _contenders(score: Tensor, most: int, ratio: float, slack: float) -> tuple[Tensor, ...]:
-    """The queries and classes of scores (B, K) that leave little more unexplained than the best."""
+def _contenders(
+    score: Tensor, most: int, ratio: float, slack: float, least: int = 1
+) -> tuple[Tensor, ...]:
+    """The queries and classes of scores (B, K) that leave little more unexplained than the best.
+
+    A query with under `least` such classes has none.
+    """
     top = score.topk(min(most, score.shape[1]))
     in_reach = 1 - top.values <= ratio * (1 - top.values[:, :1]) + slack
-    rows, ranks = (in_reach & (top.values > 0)).nonzero().unbind(1)
+    in_reach &= top.values > 0
+    rows, ranks = (in_reach & (in_reach.sum(1, keepdim=True) >= least)).nonzero().unbind(1)
     return rows, top.indices[rows, ranks]
 
 

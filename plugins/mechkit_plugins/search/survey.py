@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit import Grid, Mechanism, misfit, resize, shape_of, standardised
+from mechkit.extend import chunk_size
 from mechkit_plugins.search.spans import Spans
 
 MOST_VIEWS = 160
@@ -98,9 +99,9 @@ class Survey:
                 break
             new = look(rows, seen, 2 * seen)
             seen *= 2
-            row, k = (new.score > found.score[rows]).nonzero().unbind(1)
+            wins = new.score > found.score[rows]
             for whole, part in zip(found, new, strict=True):
-                whole[rows[row], k] = part[row, k]
+                whole[rows] = part.where(wins if part.ndim == 2 else wins[..., None], whole[rows])
         return found
 
     def _promise(self, queries: Tensor) -> Tensor:
@@ -113,5 +114,5 @@ class Survey:
             likeness = self.spans.project(features).square().sum(3)
             return likeness.view(len(thumbnails), len(poses), -1)
 
-        piece = max(1, _THUMBNAILS_AT_ONCE * (1 if queries.is_cpu else 64) // len(poses))
+        piece = chunk_size(_THUMBNAILS_AT_ONCE, len(poses), queries.device)
         return torch.cat(list(map(measure, _thumbnails(queries).split(piece))))
