@@ -76,7 +76,7 @@ def test_cut_outs_are_references_for_photographs():
     recognizer = mechkit.Recognizer({text: sign(text) for text in texts}, ranges=UPRIGHT)
     results = recognizer([photographed(sign(text), rng) for text in 2 * texts])
     assert share_right(results, 2 * texts) == 1
-    assert np.mean([r.status == "ok" for r in results]) >= 0.4
+    assert np.mean([r.status == "ok" for r in results]) >= 0.75
     assert "ok" not in {r.status for r in recognizer([scenery(rng, 64) for _ in range(2)])}
 
 

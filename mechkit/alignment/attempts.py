@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mechkit.alignment.beam import Beam
 from mechkit.alignment.grid import NEAR
-from mechkit.alignment.matching import SIDE
+from mechkit.alignment.matching import SIDE, Tilt
 from mechkit.alignment.overlays import without_overlay
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import Problem
@@ -18,8 +18,8 @@ from mechkit.host import registry
 from mechkit.imaging import mean_side
 
 _TURNS = 0, 30, 60
-_UPRIGHT_STRETCHES = (2, 0), (2, 90)
-_STRETCHES = *_UPRIGHT_STRETCHES, (2, 45), (2, 135)
+# An upright camera foreshortens walls and floors along its own axes.
+_WALLS, _STEEP_WALLS = ((Tilt(ratio, 0), Tilt(ratio, 90)) for ratio in (2.6, 7.5))
 
 
 class Attempt(NamedTuple):
@@ -28,27 +28,30 @@ class Attempt(NamedTuple):
     """From the grey pairs to the rows that it suits, and the maps that it compares."""
     is_final: bool = False
     """Whether its poses stand as they are proposed."""
+    is_long_shot: bool = False
+    """Whether it is among the many, of which one may pass by chance."""
 
     @property
     def matches(self) -> bool:
         return isinstance(self.propose, Matching)
 
 
-_MATCHES = [
+_CLEAR_MATCHES = [
     Attempt(Matching((0,)), without_overlay),
-    Attempt(Matching((0,))),
-    Attempt(Matching((0,), _TURNS[1:])),
-    Attempt(by_shift),
+    Attempt(Matching((0,), _TURNS, is_hasty=True)),
+    Attempt(Matching((-1, 1), tilts=_WALLS, quarters=(0,), is_hasty=True)),
+    Attempt(Matching((0, -1, 1), _TURNS, tilts=None, is_hasty=True)),
+]
+_NEAR_MATCHES = [Attempt(Matching((0,))), Attempt(Matching((0,), _TURNS[1:]))]
+_FAR_MATCHES = [
+    Attempt(Matching((-2, -1, 0, 1, 2), tilts=_WALLS, quarters=(0,))),
+    Attempt(Matching((0, -1, 1), _TURNS, tilts=None)),
     Attempt(Matching((0,), side=SIDE / 1.75)),
     Attempt(Matching((-1, 1), _TURNS)),
-    Attempt(Matching((-1, 0, 1), stretches=_UPRIGHT_STRETCHES, quarters=(0,))),
     Attempt(Matching((-1, 0, 1), side=2 * SIDE, quarters=(0,))),
     Attempt(Matching((-4, -3, -2, 2, 3, 4), _TURNS)),
 ]
-_OBLIQUE_MATCHES = [
-    Attempt(Matching((-2, -1, 0, 1, 2), stretches=((4, 0), (4, 90)), quarters=(0,))),
-    Attempt(Matching((-1, 0, 1), _TURNS, _STRETCHES)),
-]
+_STEEP_MATCH = Attempt(Matching((-4, -3, -2, 2, 3, 4), tilts=_STEEP_WALLS, quarters=(0,)))
 
 
 def attempts_for(problem: Problem) -> list[Attempt]:
@@ -61,7 +64,9 @@ def attempts_for(problem: Problem) -> list[Attempt]:
         # A scan is the cheaper way on small images, and where there are no shifts to search.
         first, later = (special, []) if side < SIDE else ([], special)
         (later if grid.shifts else first).append(Attempt(by_scan))
-        return [*first, *_MATCHES, *later, *_OBLIQUE_MATCHES, *others]
+        rest = [Attempt(by_shift), *_FAR_MATCHES, *later, _STEEP_MATCH, *others]
+        long_shots = (attempt._replace(is_long_shot=True) for attempt in rest)
+        return [*first, *_CLEAR_MATCHES, *_NEAR_MATCHES, *long_shots]
     scans = [*special, Attempt(by_scan)]
     if problem.geometry:
         thorough = functools.partial(by_scan, thorough=True)
@@ -72,7 +77,7 @@ def attempts_for(problem: Problem) -> list[Attempt]:
         n > 2 * NEAR and not p.period for p, n in zip(grid.space, grid.steps, strict=True)
     )
     matches = (
-        _MATCHES[1:4]
+        [*_NEAR_MATCHES, Attempt(by_shift)]
         if is_wide and problem.can_match and min(problem.motion.target) > SIDE / 4
         else []
     )

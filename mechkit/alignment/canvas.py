@@ -1,6 +1,10 @@
-"""Both images of one pair on the target's frame, cut to where they overlap."""
+"""Both images of one pair on one frame, cut to where they overlap.
+
+That is the target's frame or, between very different slants, one halfway to the source's.
+"""
 
 import math
+from typing import TypeAlias
 
 import attrs
 import torch
@@ -8,15 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit.alignment.matches import Matches
-from mechkit.alignment.matching import SIDE
+from mechkit.alignment.matching import SIDE, rotation
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.pyramid import Pyramid
 from mechkit.imaging import Shape, centres_of, mean_side, resize, shape_of
+from mechkit.mechanisms.matrix import invert
 from mechkit.mechanisms.motion import determinant, inverse_of, local_maps
 from mechkit.mechanisms.points import PointMap, lattice, sample, within
 
 _PROBES = 48, 48
 _LEAST_SIDE = 16
+_SLANTED = 2.5
 _LONE = 0.06  # of the frame
 
 
@@ -28,8 +34,10 @@ class Canvas:
     """(1, 1, H, W)"""
     corner: Tensor
     """(1, 2, 1): of the canvas, in the target's pixels about its centre."""
+    axes: Tensor
+    """(2, 2): its x and y in the target, as columns. They span an area of 1."""
     pitch: float
-    """How many of those a pixel of the canvas spans."""
+    """How many of the target's pixels one of the canvas's spans, on average."""
     to_source: PointMap
     extent: float
     """The overlap as a share of the image that it fills more of."""
@@ -48,38 +56,18 @@ class Canvas:
         # A small thing on a plain ground gets the whole canvas.
         shown = (is_inside & busy(targets)).nonzero()[:, 0]
         inside = shown if 4 <= len(shown) < len(inside) / 4 else inside
-        areas, probes = areas[inside], probes[0, :, inside]
-        # A foreshortened source is read a little coarser than its area says, or it would alias.
-        stretch = (slopes[0, :, :, inside].square().sum((0, 1)) / 2 * areas).median() ** 0.25
-        figures = torch.cat([*probes.aminmax(dim=1), torch.stack([areas.mean(), stretch])])
-        left, top, right, bottom, shrink, stride = figures.tolist()
-        down, across = (
-            length / count for length, count in zip(targets.frame, _PROBES, strict=True)
-        )
-        area, box = len(inside) * down * across, (right - left + across) * (bottom - top + down)
-        factor = targets.near(min(side / (area * box) ** 0.25, 1.5 * stride))
-
-        target = targets.at(factor)
-        shape = shape_of(target)
-        rows = _span(top - down, bottom + down, targets.frame[0], shape[0])
-        columns = _span(left - across, right + across, targets.frame[1], shape[1])
-        target = target[..., rows, columns]
-        if min(shape_of(target)) < _LEAST_SIDE:
-            return None
-        y, x = (
-            torch.arange(span.start, span.stop, device=pairs.device) for span in (rows, columns)
-        )
-        points = centres_of(y[:, None], x, shape, targets.frame)[None, :2]
-        spots, source_factor = to_source(points), sources.near(1.1 * factor / stride)
-        source = sample(sources.at(source_factor), spots, sources.frame, "border")
-        valid = within(spots, sources.frame).to(target.dtype).view_as(target)
-        if (mask := sources.valid(source_factor)) is not None:
-            valid = valid * sample(mask, spots, sources.frame).view_as(target)
-        if (mask := targets.valid(factor)) is not None:
-            valid = valid * mask[..., rows, columns]
+        areas, probes, slopes = areas[inside], probes[0, :, inside], slopes[0, :, :, inside]
+        metric = ((slopes[:, :, None] * slopes[:, None]).sum(0) / areas).median(2).values
+        figures = torch.cat([metric.flatten(), torch.stack([areas.mean(), areas.median()])])
+        xx, xy, _, yy, shrink, usual = figures.tolist()
+        ratio = math.exp(math.acosh(max(1, (xx + yy) / 2)))  # of the pose's two scales
         extent = overlap * max(1, shrink * math.prod(targets.frame) / math.prod(sources.frame))
-        images, corner = torch.cat([source.view_as(target), target]), points[..., :1] - 0.5 / factor
-        return cls(images, valid, corner, 1 / factor, to_source, min(1, extent))
+        if ratio > _SLANTED:
+            axes = rotation(-math.degrees(math.atan2(2 * xy, xx - yy)) / 2).to(probes.device)
+            drawn = _halfway(pairs, to_source, side, probes, axes, ratio**0.25, usual**0.5)
+        else:  # a foreshortened source is read a little coarser than its area says, not to alias
+            drawn = _on_target(pairs, to_source, side, probes, usual**0.5 * ((xx + yy) / 2) ** 0.25)
+        return drawn and cls(*drawn, to_source, min(1, extent))
 
     @property
     def shape(self) -> Shape:
@@ -93,12 +81,12 @@ class Canvas:
         Lengths are in the canvas's pixels, from its corner. `curvature` (3, N) holds xx, xy and yy
         of a positive matrix that says in which directions a shift is sure.
         """
-        points = self.corner + self.pitch * places
-        wanted, slopes = local_maps(self.to_source, points + self.pitch * shifts)
+        points = self.corner + self.pitch * self.axes @ places
+        wanted, slopes = local_maps(self.to_source, points + self.pitch * self.axes @ shifts)
         xx, xy, yy = curvature / (curvature[0] + curvature[2]).clamp(min=1e-12)
         root = (xx * yy - xy * xy).clamp(min=0).sqrt()
         shape = torch.stack([xx + root, xy, xy, yy + root]).view(2, 2, -1) * (1 + 2 * root).rsqrt()
-        whitening = (shape[:, :, None] * inverse_of(slopes[0])).sum(1)
+        whitening = (shape[:, :, None] * inverse_of(self.axes.T @ slopes[0])).sum(1)
         is_known = whitening.sum((0, 1)).isfinite()
         return Matches(
             points,
@@ -108,6 +96,81 @@ class Canvas:
             weight * is_known,
             torch.full_like(weight, tolerance * self.pitch),
         )
+
+
+_Drawn: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, float]
+
+
+def _read(image: Pyramid, factor: float, spots: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Values and weights (1, 1, H, W) at spots (1, 2, H * W), from the level at `factor`."""
+    values = sample(image.at(factor), spots, image.frame, "border").view(1, 1, *shape)
+    valid = within(spots, image.frame).to(values.dtype).view_as(values)
+    if (mask := image.valid(factor)) is not None:
+        valid = valid * sample(mask, spots, image.frame).view_as(values)
+    return values, valid
+
+
+def _bounds(probes: Tensor, frame: Shape, side: float) -> tuple[list[float], float]:
+    """Left, top, right and bottom of probes (2, N), and the zoom that gives them this side."""
+    left, top, right, bottom = torch.cat(probes.aminmax(dim=1)).tolist()
+    down, across = (length / count for length, count in zip(frame, _PROBES, strict=True))
+    area, box = probes.shape[1] * down * across, (right - left + across) * (bottom - top + down)
+    return [left - across, top - down, right + across, bottom + down], side / (area * box) ** 0.25
+
+
+def _on_target(
+    pairs: MapPairs, to_source: PointMap, side: float, probes: Tensor, stride: float
+) -> _Drawn | None:
+    """The target is only cut. One of its pixels spans `stride` of the source's."""
+    sources, targets = pairs.sources, pairs.targets
+    (left, top, right, bottom), zoom = _bounds(probes, targets.frame, side)
+    factor = targets.near(min(zoom, 1.5 * stride))
+    shape = shape_of(targets.at(factor))
+    rows = _span(top, bottom, targets.frame[0], shape[0])
+    columns = _span(left, right, targets.frame[1], shape[1])
+    target = targets.at(factor)[..., rows, columns]
+    if min(shape_of(target)) < _LEAST_SIDE:
+        return None
+    y, x = (torch.arange(span.start, span.stop, device=pairs.device) for span in (rows, columns))
+    points = centres_of(y[:, None], x, shape, targets.frame)[None, :2]
+    level = sources.near(1.1 * factor / stride)
+    source, valid = _read(sources, level, to_source(points), shape_of(target))
+    if (mask := targets.valid(factor)) is not None:
+        valid = valid * mask[..., rows, columns]
+    corner, axes = points[..., :1] - 0.5 / factor, torch.eye(2, device=pairs.device)
+    return torch.cat([source, target]), valid, corner, axes, 1 / factor
+
+
+def _halfway(
+    pairs: MapPairs,
+    to_source: PointMap,
+    side: float,
+    probes: Tensor,
+    turn: Tensor,
+    widen: float,
+    stride: float,
+) -> _Drawn | None:
+    """The target is widened along the first column of `turn`, where the source shows more."""
+    axes = turn * torch.tensor([1 / widen, widen], device=turn.device)
+    (left, top, right, bottom), zoom = _bounds(invert(axes) @ probes, pairs.targets.frame, side)
+    zoom = min(zoom, 1.5 * min(1, stride) / widen)
+    height, width = (8 * round(zoom * length / 8) for length in (bottom - top, right - left))
+    if min(height, width) < _LEAST_SIDE:
+        return None
+    middle = axes.new_tensor([[left + right], [top + bottom]]) / 2
+    frame, taps, drawn = (height, width), round(widen**2), []
+    # Each image is sampled more finely along the axis on which it is the sharper, and averaged.
+    for image, point_map, scale, (down, across) in (
+        (pairs.sources, to_source, stride, (1, taps)),
+        (pairs.targets, lambda points: points, 1, (taps, 1)),
+    ):
+        fine = height * down, width * across
+        spots = point_map(axes @ (middle + lattice(fine, frame, axes) / zoom))
+        both = _read(image, image.near(1.1 * zoom * widen / scale), spots, fine)
+        drawn.append(functional.avg_pool2d(torch.cat(both), (down, across)))
+    images, valid = torch.stack(drawn).unbind(1)
+    corner = axes @ (middle - axes.new_tensor([[width], [height]]) / (2 * zoom))
+    return images, valid.prod(0, keepdim=True), corner[None], axes, 1 / zoom
 
 
 def busy(image: Pyramid) -> Tensor:

@@ -116,7 +116,7 @@ def _cells(name: str, state: Tracked) -> dict[str, Tensor]:
     return {
         f"{name} corners": 4 * _mean(agreement, 40 * corners.clamp(min=0)) - 2,
         f"{name} sharpness": (tracks.sharpness.clamp(min=0) + 0.005).log() + 2.5,
-        f"{name} share": 4 * _mean(agreement, tracks.texture) - 2,
+        f"{name} share": 4 * state.share - 2,
         f"{name} fewness": 2 * (_MANY / (tracks.texture.sum() + 1)).log().clamp(0, 3),
     }
 

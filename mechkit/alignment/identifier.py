@@ -45,7 +45,6 @@ MEASURES = {
 PLAIN = 3
 """The fewness of cells beyond which a pair shows one small thing."""
 _HIDDEN = 16
-_FEWNESS = 1 + list(MEASURES).index("fine fewness")
 
 
 def as_table(evidence: dict[str, Tensor]) -> Tensor:
@@ -53,6 +52,11 @@ def as_table(evidence: dict[str, Tensor]) -> Tensor:
     nothing = torch.zeros_like(evidence["fit"])
     columns = (evidence.get(name, nothing) for name in MEASURES)
     return torch.stack([nothing + ("rivalry" in evidence), *columns], 1)
+
+
+def column(table: Tensor, name: str) -> Tensor:
+    """One measure (B,)."""
+    return table[:, 1 + list(MEASURES).index(name)]
 
 
 class PoseIdentifier(nn.Module):
@@ -80,7 +84,7 @@ class PoseIdentifier(nn.Module):
         odds = (hidden @ self.outer.abs() + self.bias)[..., 0].T
         small, large = odds.chunk(2, 1)
         # A large pair that shows little, such as one symbol, is judged as a small one too.
-        is_plain = (table[:, _FEWNESS, None] > PLAIN) & (not self.training)
+        is_plain = (column(table, "fine fewness")[:, None] > PLAIN) & (not self.training)
         either = torch.cat([small[:, :1], small.minimum(large)[:, 1:]], 1)
         return either.where(is_plain, large).where(table[:, :1] > 0, small)
 

@@ -17,15 +17,25 @@ from mechkit.alignment.pyramid import Pyramid
 from mechkit.alignment.ransac import coherent, consensus
 from mechkit.batching import chunk_size
 from mechkit.cells import CELL, CONTRAST
-from mechkit.imaging import Shape, mean_side, shape_of
+from mechkit.imaging import TINY, Shape, mean_side, shape_of, smooth
 from mechkit.interfaces import LocalFeatures
+from mechkit.mechanisms.matrix import invert
 from mechkit.mechanisms.points import lattice, sample, within
 from mechkit.runtime import fast_type
 
 SIDE = 176
 ZOOM_STEP = 1.5
 _MOST_ENLARGED = 2.0
+_MOST_TILT = 12
+_BY_CHANCE = 20  # matches
 _VALUES_AT_ONCE = 2**20
+
+
+class Tilt(NamedTuple):
+    """An image is foreshortened by `ratio`, across the `direction` in degrees."""
+
+    ratio: float = 1.0
+    direction: float = 0.0
 
 
 class Hypothesis(NamedTuple):
@@ -34,9 +44,8 @@ class Hypothesis(NamedTuple):
     zoom: float = 1.0
     turn: float = 0.0
     """Degrees, under 90. The other quarters come free."""
-    stretch: float = 1.0
-    direction: float = 0.0
-    """Of the stretch, in degrees."""
+    tilts: tuple[Tilt, Tilt] = Tilt(), Tilt()
+    """Of the source and of the target."""
     side: float = SIDE
     """That mean side."""
 
@@ -70,34 +79,50 @@ class Consensus(NamedTuple):
         )
 
 
-def _rotation(degrees: float) -> Tensor:
+def rotation(degrees: float) -> Tensor:
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return torch.tensor([[cos, sin], [-sin, cos]])
 
 
-def _view(
-    images: Pyramid,
-    features: LocalFeatures,
-    side: float,
-    turn: float,
-    stretch: float,
-    direction: float,
-) -> View:
+def own_tilt(image: Pyramid) -> Tilt:
+    """The tilt without which one image's edges would run evenly in all directions.
+
+    This is affine shape adaptation, by Tyler's robust estimate of the gradients' scatter.
+    """
+    grey = smooth(image.at(image.near(1.4 * SIDE / mean_side(image.frame))), 0.7)[0, 0]
+    across, down = grey[1:-1, 2:] - grey[1:-1, :-2], grey[2:, 1:-1] - grey[:-2, 1:-1]
+    slopes = torch.stack([across[::2, ::2], down[::2, ::2]]).flatten(1)
+    energy = slopes.square().sum(0)
+    slopes = slopes * (energy.sqrt() > energy.sqrt().mean())
+    scatter = even = torch.eye(2, device=grey.device)
+    for _ in range(12):
+        scatter = slopes / ((invert(scatter) @ slopes * slopes).sum(0) + TINY) @ slopes.T
+        scatter = scatter / (scatter.trace() + TINY) + even / _MOST_TILT**2
+    xx, xy, _, yy = scatter.flatten().tolist()
+    gap = math.hypot(xx - yy, 2 * xy)
+    return Tilt(
+        math.sqrt((xx + yy + gap) / (xx + yy - gap)), math.degrees(math.atan2(2 * xy, yy - xx)) / 2
+    )
+
+
+def _view(images: Pyramid, features: LocalFeatures, side: float, turn: float, tilt: Tilt) -> View:
     factor, (height, width) = side / mean_side(images.frame), images.frame
-    axes = _rotation(direction)
+    stretch, direction = tilt
+    axes = rotation(direction)
     to_view = (
-        _rotation(turn)
-        @ axes
-        @ torch.tensor([stretch**-0.5, stretch**0.5]).diag()
-        @ axes.T
-        * factor
+        rotation(turn) @ axes @ torch.tensor([stretch**-0.5, stretch**0.5]).diag() @ axes.T * factor
     )
     across, down = (to_view.abs() @ torch.tensor([width, height]).float() / 8).round().tolist()
     shape: Shape = 8 * max(2, int(down)), 8 * max(2, int(across))
     to_image = torch.linalg.inv(to_view).to(images.images.device)
-    level = images.near(1.1 * factor)
-    spots = to_image @ lattice(shape, shape, to_image)
-    pixels = sample(images.at(level), spots, images.frame, "border").view(1, 1, *shape)
+    level = images.near(1.1 * factor * stretch**0.4)
+    # Anisotropic filtering: several taps along the axis that the view shrinks.
+    taps = round(stretch**0.8)
+    way = (axes[:, :1] * stretch**0.5 / factor).to(to_image.device)
+    spread = way * ((torch.arange(taps, device=way.device) + 0.5) / taps - 0.5)
+    spots = (to_image @ lattice(shape, shape, to_image))[:, :, None] + spread[..., None]
+    pixels = sample(images.at(level), spots.flatten(2), images.frame, "border")
+    pixels = pixels.view(1, taps, *shape).mean(1, keepdim=True)
     maps = features(CONTRAST * pixels)[0]
     centres = to_image @ lattice(shape_of(maps), shape, to_image)
     valid = within(centres, images.frame)
@@ -135,7 +160,7 @@ def _nearest(queries: View, keys: View, quarters: Sequence[int]) -> tuple[Tensor
 def _consensuses(queries: View, keys: View, quarters: Sequence[int]) -> list[Consensus]:
     """From the queries' image, as the source, to that of the keys."""
     cells, found, margins = _nearest(queries, keys, quarters)
-    turns = torch.stack([_rotation(90 * quarter) for quarter in quarters]).to(cells.device)
+    turns = torch.stack([rotation(90 * quarter) for quarter in quarters]).to(cells.device)
     turned = (turns @ cells.flatten(1)).view_as(found)
     chosen, weight = coherent(found - turned, margins)
     ours, theirs = (x.flatten(2).take_along_dim(chosen[:, None], 2) for x in (turned, found))
@@ -153,16 +178,16 @@ def _consensuses(queries: View, keys: View, quarters: Sequence[int]) -> list[Con
 def under(
     pairs: MapPairs, features: LocalFeatures, hypothesis: Hypothesis, quarters: Sequence[int]
 ) -> list[Consensus]:
-    """The image that shows less gets the smaller view: it is undone, and asks the other."""
-    zoom, turn, stretch, direction, side = hypothesis
+    """The image that shows less gets the smaller view: it is turned, and asks the other."""
+    zoom, turn, tilts, side = hypothesis
     is_closer = zoom > 1
     small, large = (pairs.targets, pairs.sources) if is_closer else (pairs.sources, pairs.targets)
     ratio = zoom if is_closer else 1 / zoom
     side = side / ZOOM_STEP ** min(2, math.ceil(math.log(ratio, ZOOM_STEP) / 2 - 0.01))
     side = min(side, _MOST_ENLARGED * small.side, _MOST_ENLARGED * large.side / ratio)
     shown = (
-        (small, (round(side), turn, 1, 0)),
-        (large, (round(side * ratio), 0, stretch, direction)),
+        (small, (round(side), turn, tilts[is_closer])),
+        (large, (round(side * ratio), 0, tilts[not is_closer])),
     )
     queries, keys = (
         images.kept((features, way), functools.partial(_view, images, features, *way))
@@ -175,6 +200,12 @@ def leading(found: Iterable[Consensus], count: int) -> list[Consensus]:
     """The largest, down to half the size of the first."""
     ranked = sorted(found, key=lambda one: -one.size)[:count]
     return [one for one in ranked if one.size >= ranked[0].size / 2]
+
+
+def has_clear_winner(found: Iterable[Consensus]) -> bool:
+    """Whether one of a hypothesis's findings is far ahead of those that chance gave it."""
+    *_, second, first = sorted([0, 0, *(one.size for one in found)])
+    return first > 2 * second + _BY_CHANCE
 
 
 def patch_features(images: Tensor) -> Tensor:

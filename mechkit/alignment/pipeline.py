@@ -14,6 +14,7 @@ from mechkit.alignment.matching import patch_features
 from mechkit.alignment.prepare import MapPairs, Prepared
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.proposers import by_estimator, sides
+from mechkit.alignment.razor import simplest
 from mechkit.alignment.refine import Refined, refine, refine_small, with_tone
 from mechkit.alignment.score import Alignment as Alignment
 from mechkit.alignment.score import score
@@ -22,8 +23,7 @@ from mechkit.interfaces import Candidates, Estimator, LocalFeatures
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 
-# The attempts after the first few try a hundred hypotheses, of which one may pass by chance.
-_LIKELY, _LONG_SHOT = 3, 1.5  # attempts, and log-odds
+_LONG_SHOT = 1.5  # log-odds
 _SURE = 0.9
 _SURE_IF_LARGE = 0.5  # there, the further attempts cost ten times the first
 
@@ -68,7 +68,10 @@ class SearchEstimator:
     def solve(self, problem: Problem, attempts: list[Attempt] | None = None) -> Alignment:
         """The best that the attempts find. A large problem holds one pair."""
         found = [best for _, _, best in self.trials(problem, attempts)]
-        return found[-1] if found else Alignment.nothing(problem)
+        if not found:
+            return Alignment.nothing(problem)
+        is_whole_search = problem.is_large and not (attempts or self.proposer)
+        return simplest(problem, found[-1]) if is_whole_search else found[-1]
 
     def trials(
         self, problem: Problem, attempts: list[Attempt] | None = None
@@ -78,7 +81,7 @@ class SearchEstimator:
             attempts = [Attempt(functools.partial(by_estimator, self.proposer), is_final=True)]
         best, sure = Alignment.nothing(problem), _SURE_IF_LARGE if problem.is_large else _SURE
         rows = torch.arange(len(problem.grey), device=problem.grey.device)
-        for rank, attempt in enumerate(attempts or attempts_for(problem)):
+        for attempt in attempts or attempts_for(problem):
             own, pairs = rows, problem.grey.select(rows)
             if attempt.show:
                 suited, pairs = attempt.show(pairs)
@@ -88,11 +91,13 @@ class SearchEstimator:
             held = best.select(own)
             if (found := self._attempt(attempt, problem.select(own), pairs, held)) is None:
                 continue
-            if problem.is_large and rank >= _LIKELY:
+            if attempt.is_long_shot:
                 found.odds[:, 0] -= _LONG_SHOT
             best = best.improved(own, found)
             yield own, found, best
-            if not len(rows := (best.log_score.exp() < sure).nonzero()[:, 0]):
+            # A faint match that is only approximate may be a local optimum.
+            is_doubtful = best.is_faint & (best.misfit > problem.tolerance)
+            if not len(rows := (is_doubtful | (best.log_score.exp() < sure)).nonzero()[:, 0]):
                 return
 
     def _attempt(

@@ -91,8 +91,7 @@ def _without_spikes(images: Tensor) -> Tensor:
 
 
 def unit_energy(images: Tensor) -> Tensor:
-    energy: Tensor = images.norm(dim=(2, 3), keepdim=True) / mean_side(shape_of(images))
-    return images / energy.clamp(min=1e-9)
+    return images * images.square().mean((2, 3), keepdim=True).clamp(min=1e-18).rsqrt()
 
 
 @attrs.frozen

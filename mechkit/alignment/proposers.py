@@ -1,5 +1,6 @@
 """Propose: each function gives candidate poses for pairs, or None if it has none."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,21 +10,32 @@ import torch
 from torch import Tensor
 
 from mechkit.alignment.beam import FINALISTS, Beam
-from mechkit.alignment.grid import NEAR
-from mechkit.alignment.matching import SIDE, ZOOM_STEP, Consensus, Hypothesis, leading, under
+from mechkit.alignment.grid import NEAR, Grid
+from mechkit.alignment.matching import (
+    SIDE,
+    ZOOM_STEP,
+    Consensus,
+    Hypothesis,
+    Tilt,
+    has_clear_winner,
+    leading,
+    own_tilt,
+    under,
+)
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.scan import Scan
 from mechkit.alignment.tracker import Tracker
 from mechkit.imaging import mean_side, resize
 from mechkit.interfaces import Estimator
-from mechkit.mechanisms.motion import determinant, local_maps
+from mechkit.mechanisms.motion import Motion, determinant, local_maps
 from mechkit.mechanisms.parameters import DECLARED_SIDE
 from mechkit.mechanisms.points import lattice
 from mechkit.mechanisms.probes import sobol
 
 STARTS = 8
 MOST_POSES = 2048
+_SLIGHT_TILT = 1.3  # the features bear it
 
 
 def sides(coarsest: float, finest: float) -> Iterator[float]:
@@ -69,29 +81,33 @@ class Matching:
     zooms: Sequence[int]
     """In steps from the zoom that lays one frame on the other."""
     turns: Sequence[float] = (0,)
-    stretches: Sequence[tuple[float, float]] = ((1, 0),)
+    tilts: Sequence[Tilt] | None = (Tilt(),)
+    """Of the image that shows more. None takes each image's own."""
     side: float = SIDE
     quarters: Sequence[int] = (0, 1, 2, 3)
+    is_hasty: bool = False
+    """Whether it stops at the first clear winner, and without one proposes nothing."""
 
     def __call__(self, problem: Problem, pairs: MapPairs) -> Beam | None:
-        if not (hypotheses := self._possible(problem)):
-            return None
         rows = []
         for row in torch.arange(len(pairs), device=pairs.device).split(1):
             pair = pairs.select(row)
-            tracker = Tracker.of(problem, pair)
-            found = leading(
-                (
-                    one
-                    for h in hypotheses
-                    for one in under(pair, problem.features, h, self.quarters)
-                ),
-                FINALISTS,
-            )
-            rest = problem.resting_pose(row.device)[None]
-            poses = [self._pose(tracker, one) for one in found] or [rest]
+            if (found := self._matched(problem, pair)) is None:
+                return None
+            tracker, rest = Tracker.of(problem, pair), problem.resting_pose(row.device)[None]
+            poses = [self._pose(tracker, one) for one in leading(found, FINALISTS)] or [rest]
             rows.append(torch.cat((poses + poses[:1] * FINALISTS)[:FINALISTS]))
         return Beam.unscored(problem.grid, torch.stack(rows))
+
+    def _matched(self, problem: Problem, pair: MapPairs) -> list[Consensus] | None:
+        found, hypotheses = [], self._possible(problem, pair)
+        for hypothesis in hypotheses:
+            way = problem.features, hypothesis, self.quarters
+            own = pair.targets.kept((pair.sources, way), functools.partial(under, pair, *way))
+            found += own
+            if self.is_hasty and has_clear_winner(own):
+                return found
+        return found if hypotheses and not self.is_hasty else None
 
     def _pose(self, tracker: Tracker, found: Consensus) -> Tensor:
         """What only finer views could match must settle on those."""
@@ -99,21 +115,39 @@ class Matching:
         state = tracker.track(unit, self.side, 4) if self.side > SIDE else None
         return tracker.settled(state, self.side, 4, 1).unit if state else unit
 
-    def _possible(self, problem: Problem) -> list[Hypothesis]:
-        motion, grid = problem.motion, problem.grid
-        # The ends of the ranges, with nothing shifted out of view.
-        unit = sobol(64, len(grid.space)).mul(1.5).sub(0.25).clamp(0, 1)
-        unit = unit.where(~grid.free(grid.shifts, unit.device), problem.resting_pose(unit.device))
-        points = lattice((2, 2), motion.target, unit) / 4
-        _, maps = local_maps(motion.to_source(grid.space.from_unit(unit)), points)
-        areas = determinant(maps).abs()
-        zooms = (areas.rsqrt() * mean_side(motion.source) / mean_side(motion.target)).log()
-        least, most = zooms.nan_to_num(9).min(), zooms.nan_to_num(-9).max()
-        stretch = (maps.square().sum((1, 2)) / areas).nan_to_num().max()
-        slack = 0.6 * math.log(ZOOM_STEP)
+    def _possible(self, problem: Problem, pair: MapPairs) -> list[Hypothesis]:
+        least, most, steepest = _reach(problem.motion, problem.grid)
+        if self.tilts is None and steepest < _SLIGHT_TILT:
+            return []
+
+        def tilts(step: int) -> list[tuple[Tilt, Tilt]]:
+            if self.tilts is None:
+                source, target = (
+                    p.kept(own_tilt, functools.partial(own_tilt, p))
+                    for p in (pair.sources, pair.targets)
+                )
+                return [(source, target)]
+            allowed = (tilt for tilt in self.tilts if tilt.ratio <= _SLIGHT_TILT * steepest)
+            return [(tilt, Tilt()) if step > 0 else (Tilt(), tilt) for tilt in allowed]
+
         return [
-            Hypothesis(ZOOM_STEP**step, turn, *way, self.side)
-            for step, turn, way in itertools.product(self.zooms, self.turns, self.stretches)
-            if least - slack <= step * math.log(ZOOM_STEP) <= most + slack
-            and way[0] + 1 / way[0] <= 1.25 * stretch
+            Hypothesis(ZOOM_STEP**step, turn, both, self.side)
+            for step in self.zooms
+            if least - 0.6 <= step <= most + 0.6
+            for turn, both in itertools.product(self.turns, tilts(step))
         ]
+
+
+@functools.lru_cache(maxsize=16)
+def _reach(motion: Motion, grid: Grid) -> tuple[float, float, float]:
+    """The least and the most zoom that the ranges allow, in steps, and the steepest tilt."""
+    # The ends of the ranges, with nothing shifted out of view.
+    unit = sobol(64, len(grid.space)).mul(1.5).sub(0.25).clamp(0, 1)
+    unit = unit.where(~grid.free(grid.shifts, unit.device), grid.still_pose(unit.device))
+    points = lattice((2, 2), motion.target, unit) / 4
+    _, maps = local_maps(motion.to_source(grid.space.from_unit(unit)), points)
+    areas = determinant(maps).abs()
+    zooms = areas.rsqrt() * mean_side(motion.source) / mean_side(motion.target)
+    steps = zooms.log() / math.log(ZOOM_STEP)
+    tilts = (maps.square().sum((1, 2)) / areas / 2).nan_to_num().clamp(min=1).acosh().exp()
+    return float(steps.nan_to_num(99).min()), float(steps.nan_to_num(-99).max()), float(tilts.max())

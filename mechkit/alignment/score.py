@@ -10,7 +10,7 @@ from torch.nn import functional
 from mechkit.alignment.beam import FINALISTS, Beam
 from mechkit.alignment.canvas import is_lone
 from mechkit.alignment.evidence import gather
-from mechkit.alignment.identifier import as_table
+from mechkit.alignment.identifier import as_table, column
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.refine import Refined
@@ -39,8 +39,13 @@ class Alignment(NamedTuple):
     def log_score(self) -> Tensor:
         return functional.logsigmoid(self.odds).sum(1)
 
+    @property
+    def is_faint(self) -> Tensor:
+        """Whether (B,) under half of a large pair's cells agree."""
+        return column(self.evidence, "coarse share") < 0
+
     def select(self, rows: Tensor) -> "Alignment":
-        return Alignment(*(column[rows] for column in self))
+        return Alignment(*(own[rows] for own in self))
 
     @classmethod
     def nothing(cls, problem: Problem) -> "Alignment":

@@ -33,6 +33,11 @@ class Tracked(NamedTuple):
     """How far the last fit moved the matches, in tolerances."""
 
     @property
+    def share(self) -> Tensor:
+        """Of the cells that show anything, those that agree."""
+        return (self.agreement * self.tracks.texture).sum() / (self.tracks.texture.sum() + 1)
+
+    @property
     def support(self) -> Tensor:
         """The weight of the agreeing cells: what candidates of any proposer are ranked by."""
         tracks = self.tracks
@@ -115,13 +120,17 @@ class Tracker:
         state: Tracked,
         side: float = SIDE,
         radius: int | None = 3,
-        rounds: int = 4,
+        rounds: int = 6,
         limit: float = 0.5,
     ) -> Tracked:
+        """Until the pose comes to rest, or a round loses support."""
+        support = 0.0
         for _ in range(rounds):
             if state.moved < limit:
                 break
             state = self.track(state.unit, side, radius) or state._replace(moved=0)
+            if support > (support := float(state.support)):
+                break
         return state
 
     def coarse(self, unit: Tensor) -> Tracked | None:

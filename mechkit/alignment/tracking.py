@@ -15,6 +15,7 @@ from mechkit.mechanisms.points import lattice
 from mechkit.runtime import fast_type
 
 _BLOCKS = 24  # about this many matches a side
+_DENSE = 2**18  # pixels
 _OVERSHOOT = 1.25  # maps on one grid of cells agree a little too well at no shift
 _FAINT = 0.02  # of the mean energy of the edges
 
@@ -108,18 +109,24 @@ def track_cells(canvas: Canvas, features: LocalFeatures, radius: int) -> Tracks:
 def track_patches(canvas: Canvas) -> Tracks:
     """One Lucas-Kanade step in each block, with a gain of its own that may be negative."""
     height, width = canvas.shape
-    block = max(7, round((height * width) ** 0.5 / (1.7 * _BLOCKS)))
-    images = canvas.images[:, 0]
+    # On a large canvas, every second row and column tells as much.
+    skip = 1 + (height * width > _DENSE)
+    count = max(7, round((height * width) ** 0.5 / (1.7 * _BLOCKS * skip)))
+    block, images = count * skip, canvas.images[:, 0]
+    shape = (height - 3) // block, (width - 3) // block
     # Central differences give steps of the right length on a bilinear image.
     sums = images[:, 1:] + images[:, :-1]
     sums = sums[..., 1:] + sums[..., :-1]
-    shape = (height - 3) // block, (width - 3) // block
-    planes = images.new_empty(6, height - 3, width - 3)
-    torch.mul(sums[:, 1:-1, 1:-1], 2, out=planes[:2])
-    torch.sub(sums[:, 1:-1, 2:], sums[:, 1:-1, :-2], out=planes[2:4])
-    torch.sub(sums[:, 2:, 1:-1], sums[:, :-2, 1:-1], out=planes[4:])
-    blocks = planes.unfold(1, block, block).unfold(2, block, block).permute(1, 2, 0, 3, 4)
-    blocks = blocks.reshape(-1, 6, block * block)
+
+    def blocks_from(y: int, x: int) -> Tensor:
+        own = sums[:, y : y + shape[0] * block : skip, x : x + shape[1] * block : skip]
+        return own.unflatten(2, (-1, count)).unflatten(1, (-1, count))
+
+    planes = images.new_empty(6, shape[0], count, shape[1], count)
+    torch.mul(blocks_from(1, 1), 2, out=planes[:2])
+    torch.sub(blocks_from(1, 2), blocks_from(1, 0), out=planes[2:4])
+    torch.sub(blocks_from(2, 1), blocks_from(0, 1), out=planes[4:])
+    blocks = planes.permute(1, 3, 0, 2, 4).reshape(-1, 6, count * count)
     blocks -= blocks.mean(2, keepdim=True)
     gram = blocks @ blocks.mT
     energy = torch.stack([gram[:, 0, 0], gram[:, 1, 1]]) + TINY
@@ -137,7 +144,7 @@ def track_patches(canvas: Canvas) -> Tracks:
     valid = (functional.avg_pool2d(canvas.valid[..., 1:-2, 1:-2], block) > 0.99).flatten()
     texture, likeness = _texture(energy, valid), 1 - left / 2
     weight = texture * (xx + yy) / (left + 0.02) * (2 * likeness - 1).clamp(min=0).square()
-    places = _places(shape, block, images) + 1.5
+    places = _places(shape, block, images) + 2 - skip / 2
     matches = canvas.matches(places, shifts, torch.stack([xx, xy, yy]), weight, 1.0)
     boldness = (energy / (energy + energy.mean(1, keepdim=True))).amin(0) * valid
     return Tracks(matches, texture, likeness, boldness, canvas.extent, likeness.new_zeros(()))

@@ -41,30 +41,36 @@ class LocalRidge:
         used, classes = allowed.gather(1, nearest).float(), self.classes[nearest]
         pairs, count = used[:, :, None] * used[:, None], used.sum(1).clamp(min=1).view(-1, 1, 1)
         ridge = _RIDGE * torch.eye(nearest.shape[1], device=nearest.device)
-        is_present = self._by_class(used, classes) > 0
-        rivals = is_present.sum(1, keepdim=True) - 1
+        is_present = self._by_class(used[:, None], classes, "sum") > 0
+        rivals = is_present.sum(2, keepdim=True) - 1
         scores = {}
         for cue, all_distances in distances.items():
             apart = 1 - self._gram(self.vectors[cue], nearest)
             width = _WIDTH * ((apart * pairs).sum((1, 2), keepdim=True) / count**2 + _RESAMPLING)
-            width = width.maximum(_LONE_WIDTH * (rivals[..., None] == 0))
+            width = width.maximum(_LONE_WIDTH * (rivals == 0))
             away = all_distances.take_along_dim(nearest[:, None], 2) / width
             away = away + 1e3 * (1 - used[:, None])
-            merits = -_CHOOSINESS * away.amin(2, keepdim=True)
-            merits[:, 0] += _AS_IT_IS
-            shares = merits.softmax(1)
-            towards = (shares * (-away).exp()).sum(1)
-            gram, both = (-apart / width).exp() * pairs + ridge, torch.stack([towards, used], 2)
-            blend, level = torch.linalg.solve_ex(gram, both).result.unbind(2)
+            both = torch.cat([(-away).exp(), used[:, None]], 1)
+            solved = torch.linalg.solve_ex(
+                (-apart / width).exp() * pairs + ridge, both.mT
+            ).result.mT
+            blends, level = solved[:, :-1], solved[:, -1:]
             # Ordinary kriging: the weights sum to 1, so what all neighbours share speaks for none.
-            rest = (1 - blend.sum(1, keepdim=True)) / (level.sum(1, keepdim=True) + TINY)
-            blend = blend + level * rest * (rivals > 0)
-            scores[cue] = self._by_class(blend, classes) - is_present / (rivals + 1).clamp(min=2)
+            rest = (1 - blends.sum(2, keepdim=True)) / (level.sum(2, keepdim=True) + TINY)
+            votes = self._by_class(blends + level * rest * (rivals > 0), classes, "sum")
+            # Each class is judged by the views that come nearest to it.
+            merits = -_CHOOSINESS * self._by_class(away, classes, "amin")
+            merits[:, 0] += _AS_IT_IS
+            scores[cue] = (
+                merits.softmax(1) * (votes - is_present / (rivals + 1).clamp(min=2))
+            ).sum(1)
         return scores
 
-    def _by_class(self, values: Tensor, classes: Tensor) -> Tensor:
-        """Sums (B, K) of values (B, M) for references of these classes (B, M)."""
-        return values.new_zeros(len(values), self.class_count).scatter_add(1, classes, values)
+    def _by_class(self, values: Tensor, classes: Tensor, how: str) -> Tensor:
+        """(B, V, K), reduced from values (B, V, M) for references of these classes (B, M)."""
+        none = values.new_zeros(*values.shape[:2], self.class_count)
+        index = classes[:, None].expand_as(values)
+        return none.scatter_reduce(2, index, values, how, include_self=False)
 
     def _nearest(self, distances: dict[str, Tensor], allowed: Tensor) -> Tensor:
         """Rows (B, M), by all cues together, with few of any one class."""

@@ -38,6 +38,11 @@ def _scenes(dice: Dice, frame: Shape, scenes: int, is_large: bool) -> Plane:
     site = site._replace(
         matrix=site.matrix * dice.log_uniform(0.3 if is_large else 0.08, 1.2, 1, 1)
     )
+    # Some are seen at a slant in both images, and some are one body in the dark.
+    slant = dice.log_uniform(0.25, 1, 1, 1).where(dice.chance(0.2 * is_large, 1, 1), 1)
+    site = site._replace(matrix=site.matrix * torch.cat([slant, slant**0], 2))
+    radii = min(frame) * dice.uniform(0.2, 0.5, 2, 1).where(dice.chance(0.2 * is_large, 1, 1), 1e3)
+    softness = dice.uniform(1, 4).where(dice.chance(0.15 * is_large), 0.1)
     first = Sensor.draw(dice)
     sensors = first, first.other(dice, 0.7 * is_large)
     harshness = dice.uniform(-0.4, 1.4 if is_large else 0.6).clamp(min=0)
@@ -47,7 +52,9 @@ def _scenes(dice: Dice, frame: Shape, scenes: int, is_large: bool) -> Plane:
         tones = site.paint(sensors[is_second], points, shape)
         if is_second and is_large:  # what only one sensor sees, or what has changed since
             tones = tones + clutter * elsewhere.paint(first, points, shape)
-        return photographed(tones, dice, harshness)
+        body = _pooled(((points / radii).square().sum(1) < 1).float(), shape)
+        images = photographed(tones, dice, harshness) * body
+        return smooth(images, softness) if is_large and not is_second else images
 
     return draw
 

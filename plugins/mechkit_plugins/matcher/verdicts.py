@@ -56,7 +56,8 @@ def _poses(grid: Grid, dice: Dice) -> Tensor:
         ~has_period, dice.uniform(-1, 0.6, 1).clamp(min=0.05)
     )
     distorts = grid.free(grid.distorting, device)
-    reach = reach.where(~distorts, 0.3 * reach * dice.chance(0.4, 1))
+    slant = torch.where(dice.chance(0.15, 1), 1.5, 0.3 * dice.chance(0.3, 1))
+    reach = reach.where(~distorts, reach * slant)
     unit = grid.still_pose(device) + reach * dice.uniform(-1, 1, len(space))
     return space.from_unit(unit.clamp(0, 1))
 
@@ -89,7 +90,10 @@ def _round(
         problem = whole.select(part)
         attempts = [a for a in attempts_for(problem) if problem.is_large or not a.matches]
         if problem.is_large:  # the first few, and one of the dearer ones
-            attempts = [*attempts[:3], attempts[3 + (cycle + number) % (len(attempts) - 3)]]
+            dear = [a for a in attempts if a.is_long_shot]
+            attempts = [a for a in attempts if not a.is_long_shot] + [
+                dear[(cycle + number) % len(dear)]
+            ]
         for own, finding, _ in search.trials(problem, attempts):
             rows = part[own]
             gaps = mechanism.point_map(finding.params[:, 0], frame)(points) - wanted[rows]
