@@ -1,5 +1,6 @@
 """Small tensor operations on images of shape (B, C, H, W)."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -13,6 +14,7 @@ Shape: TypeAlias = tuple[int, int]
 
 TINY = 1e-8
 _MOST_SHRINK = 32
+_MOST_KEPT = 2**14  # pixels
 
 
 def shape_of(images: Tensor) -> Shape:
@@ -115,7 +117,14 @@ def centres_of(rows: Tensor, columns: Tensor, shape: Shape, frame: Shape) -> Ten
     return torch.stack([x, y, torch.ones_like(x)]).flatten(1)
 
 
-def pixel_centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
-    """The centres (3, N) of all those pixels, in the frame's pixels."""
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
     rows, columns = (torch.arange(count, device=device) for count in shape)
     return centres_of(rows[:, None], columns, shape, frame)
+
+
+def pixel_centres(shape: Shape, frame: Shape, device: torch.device) -> Tensor:
+    """The centres (3, N) of all those pixels, in the frame's pixels. Never change them in place."""
+    make = _centres if shape[0] * shape[1] <= _MOST_KEPT else _centres.__wrapped__
+    return make(tuple(shape), tuple(frame), device)

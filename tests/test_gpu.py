@@ -1,6 +1,7 @@
 """Each test runs on a real GPU where there is one, and on a stand-in anywhere."""
 
 import contextlib
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import mechkit
 from examples.benchmarks import finding, stabilising, symbols
-from mechkit import batching
+from mechkit import batching, imaging
 from mechkit.alignment.scan import Scan
 from mechkit.mechanisms import parameters
 from tests import stand_in
@@ -20,31 +21,34 @@ SMALL = {"settings": {"batch": 8}}
 
 
 @contextlib.contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def counting_waits(most=0):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) <= most
 
 
 def forget_tensors():
-    for cached in (parameters._columns, batching._constant, Scan.plan):
+    for cached in (parameters._columns, batching._constant, imaging._centres, Scan.plan):
         cached.cache_clear()
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
-    """A context in which waiting for the GPU is an error."""
+    """A context that may wait for the GPU at most so many times."""
     if request.param == "real":
-        yield never_waiting
+        yield counting_waits
         return
 
     @contextlib.contextmanager
-    def counting():
+    def counting(most=0):
         mode.waits.clear()
         yield
-        assert mode.waits == []
+        assert len(mode.waits) <= most, mode.waits
 
     monkeypatch.setattr(torch, "Generator", stand_in.Generator)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
@@ -69,6 +73,18 @@ def test_estimates_match_the_cpus(glyphs, model):
     targets, _ = transformed(model.removeprefix("pixels:").replace("wide", "affine"), glyphs[:20])
     cpu, gpu = map(params_of, on_both(mechkit.estimate, glyphs[:20], targets, model))
     assert (cpu - gpu).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("count", [2, 24])
+def test_a_batch_of_easy_pairs_or_queries_seldom_waits(gpu, glyphs, count):
+    aligner = mechkit.Aligner("affine", device="cuda")
+    recognizer = mechkit.Recognizer("glyphs:train", "rotation", per_class=2, device="cuda")
+    targets, queries = (transformed(name, glyphs[:count])[0] for name in ("affine", "rotation"))
+    for call in (lambda: aligner(glyphs[:count], targets), lambda: recognizer(queries)):
+        call()  # this sends the constants
+        with gpu(most=14):
+            results = call()
+        assert all(result.params for result in results)
 
 
 def test_hard_pairs_match_the_cpus():

@@ -19,7 +19,7 @@ from mechkit_plugins.backbone import open_backbone
 DINO = "facebook/dinov2-small"
 UPRIGHT = {"angle": (-20, 20)}
 THINNED = 3  # the comparisons use every third query
-FOLDS = 4
+FOLDS = 8
 # Folder, references, how many a class, ranges.
 SETS = {
     "Signs, 1 drawing": ("signs", "drawings", 1, UPRIGHT),
@@ -56,7 +56,7 @@ def by_default(name):
 
 
 def strangers(name):
-    """The percentage that are `ok`, with each quarter of the classes left out in turn."""
+    """The percentage that are `ok`, with each eighth of the classes left out in turn."""
     references, queries, ranges = opened(name, thinned=True)
     results = []
     for fold in range(FOLDS):

@@ -63,7 +63,7 @@ def by_scan(problem: Problem, pairs: MapPairs, thorough: bool = False) -> Beam:
         free, coarsest = grid.free(grid.space.names, device), DECLARED_SIDE
     # The finest level of a small pair is left to the refinement.
     for side in [*sides(coarsest, finest), *[finest] * problem.is_large]:
-        iterations = 4 if problem.geometry else 8
+        iterations = 8 if not problem.geometry else 4
         beam = beam.refined(problem.level(pairs, side), free, iterations).best(FINALISTS)
     return beam
 

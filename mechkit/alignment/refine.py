@@ -40,7 +40,7 @@ def refine_small(problem: Problem, pairs: MapPairs, beam: Beam) -> Refined:
         if problem.geometry
         else problem.grid.free(problem.grid.space.names, pairs.device)
     )
-    return Refined(beam.refined(problem.level(pairs), free, 8).best(FINALISTS))
+    return Refined(beam.refined(problem.level(pairs), free, 16).best(FINALISTS))
 
 
 def refine_large(problem: Problem, pair: MapPairs, beam: Beam, to_beat: float) -> Refined | None:

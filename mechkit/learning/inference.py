@@ -12,7 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from mechkit.batching import chunk_size
 from mechkit.imaging import fill_frame, shape_of, with_channels
 from mechkit.interfaces import Candidates, Task
-from mechkit.runtime import mixed_precision
+from mechkit.runtime import fast_type, mixed_precision
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -27,8 +27,8 @@ def _fused(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> Callable[[Tensor], T
     weight, bias = fuse_conv_bn_weights(convolution.weight, convolution.bias, *statistics)
     return functools.partial(
         functional.conv2d,
-        weight=channels_last(weight.detach()),
-        bias=bias,
+        weight=channels_last(weight.detach()).to(fast_type(weight.device)),
+        bias=bias.detach().to(fast_type(weight.device)),
         stride=convolution.stride,
         padding=convolution.padding,
         dilation=convolution.dilation,

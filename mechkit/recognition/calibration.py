@@ -18,18 +18,19 @@ from mechkit.recognition.proposer import UPRIGHT_WEIGHT
 
 # Log-odds for each unit of a term: on a plain background, and in clutter.
 _CUE_WEIGHTS = {
-    "fit": (2.0, 2.0),
-    "appearance": (2.0, 10.0),
+    "fit": (1.5, 2.0),
+    "appearance": (1.0, 10.0),
     "layout": (1.0, 7.0),
-    "edges": (1.5, 7.0),
-    "texture": (11.0, 0.0),
+    "edges": (1.0, 7.0),
+    "texture": (14.0, 0.0),
     "colour": (1.5, 1.0),
     "detail": (0.0, 20.0),
     "pretrained": (5.0, 3.0),
 }
-_FAMILIARITY = [0.13, 0.23, -1.1, -3.5], [0.15, 0.24, -0.5, -3.5]
+_FAMILIARITY = [0.13, 0.23, -1.1, -3.35], [0.15, 0.24, -0.5, -3.5]
 _FAMILIARITY_SPREAD = [0.3, 0.3, 1.0, 5.0]
-_CAUTION = 0.4  # log-odds: to admit a stranger is worse than to doubt a member
+_ADMITTED = 0.04, 0.11  # shares of the strangers: the aim, and the most
+_DOUBTED = 0.2  # the share of the members that the aim may cost
 _FIT_ALONE = 7.0
 _RARITY = 0.5
 _SPREAD = 2.0  # how far the trials may readily move a weight
@@ -142,10 +143,14 @@ def _with_familiarity(fitted: Calibration, trials: Trials) -> Calibration:
         return fitted
     winners = [fitted.logits(*case[:2]).argmax(1, keepdim=True) for case in (members, strangers)]
     own, others = map(fitted.signs, (members, strangers), winners)
-    signs = torch.cat([own[winners[0][:, 0] == truth], -others])
+    own = own[winners[0][:, 0] == truth]
+    signs = torch.cat([own, -others])
     either = torch.stack([signs, torch.zeros_like(signs)], 1)
     familiarity = _logistic(either, fitted.familiarity, _FAMILIARITY_SPREAD, None)
-    familiarity[-1] -= _CAUTION
+    if len(own) >= _ENOUGH_TO_BELIEVE:  # to admit a stranger is worse than to doubt a member
+        ours, theirs = (x @ x.new_tensor(familiarity) for x in (own, others))
+        strict, lenient = (theirs.quantile(1 - share) for share in _ADMITTED)
+        familiarity[-1] -= max(0, float(ours.quantile(_DOUBTED).clamp(lenient, strict)))
     return attrs.evolve(fitted, familiarity=familiarity)
 
 

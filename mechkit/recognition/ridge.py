@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mechkit.batching import chunk_size
 from mechkit.imaging import TINY
+from mechkit.recognition.cues import CUES
 
 _NEIGHBOURS = 96
 _OF_A_CLASS = 8  # or a large class would crowd out its rivals
 _RIDGE = 0.02
 _WIDTH = 2  # of the kernel, in mean distances between neighbours
 _CHOOSINESS = 20  # among a query's views
-_AS_IT_IS = 0.5  # log-odds for the first view, which nothing has moved
+_AS_IT_IS = 3.0  # log-odds for the first, unmoved view, in a cue that needs no exact pose
 _LONE_WIDTH = 0.4  # one class does not show how far apart classes are
 _RESAMPLING = 0.01  # a distance that even copies may have
 
@@ -60,7 +61,7 @@ class LocalRidge:
             votes = self._by_class(blends + level * rest * (rivals > 0), classes, "sum")
             # Each class is judged by the views that come nearest to it.
             merits = -_CHOOSINESS * self._by_class(away, classes, "amin")
-            merits[:, 0] += _AS_IT_IS
+            merits[:, 0] += _AS_IT_IS * (cue in CUES and CUES[cue].is_rigid)
             scores[cue] = (
                 merits.softmax(1) * (votes - is_present / (rivals + 1).clamp(min=2))
             ).sum(1)
