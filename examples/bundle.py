@@ -5,7 +5,7 @@ A stopped run goes on from `results/bundle`. Delete that folder to start again.
 
 import safetensors.torch
 
-from examples.store import Store
+from examples.store import EMBEDDING_ALONE, Store
 from mechkit.alignment import identifier
 from mechkit.learning.model import BUNDLED
 
@@ -21,7 +21,7 @@ PLANAR = {
 }
 NARROWER = {"rotation": ("rotation", {}), "affine": ("affine", {}), "wide": ("affine", WIDE)}
 LONG = {"feature_steps": 14000, "appearance_steps": 2000, "search_rounds": 650, "prior": 0.0}
-BRIEF = {"steps": 1400, "feature_steps": 1, "appearance_steps": 1, "search_rounds": 1}
+BRIEF = EMBEDDING_ALONE | {"steps": 1400}
 
 if __name__ == "__main__":
     store = Store("results/bundle")

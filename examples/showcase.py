@@ -1,24 +1,13 @@
-"""Make the README's two examples in the working folder: `python -m examples.showcase`."""
-
-from pathlib import Path
+"""Make the README's aligned pair in the working folder: `python -m examples.showcase`."""
 
 import numpy as np
 import skimage.data
 from PIL import Image
 
 import mechkit
-from examples.benchmarks import pairs, symbols
+from examples.benchmarks import pairs
 
 if __name__ == "__main__":
-    rng = np.random.default_rng(4)
-    for folder in ("symbols", "inbox"):
-        Path(folder).mkdir(exist_ok=True)
-    for character in "EFPRBGJ45":
-        Image.fromarray(symbols.reference(character)).save(f"symbols/{character}.png")
-    for number, character in enumerate("5R&"):
-        Image.fromarray(symbols.scan(character, rng, ruled=number == 0)).save(f"inbox/{number}.jpg")
-    mechkit.classify("inbox", "symbols", report="why.html")
-
     before = skimage.data.coffee()[:, 100:500] / np.float32(255)
     after = 0.6 * pairs.warp(
         before, pairs.similarity((143, 0.8, 12, 16), before.shape), before.shape

@@ -11,6 +11,9 @@ from safetensors.torch import load_file, save_file
 import mechkit
 from mechkit_plugins.classifier import UprightClassifier, train_classifier
 
+# For jobs on 28 px images, in which the matcher's other networks play no part.
+EMBEDDING_ALONE = {"feature_steps": 1, "appearance_steps": 1, "search_rounds": 1}
+
 
 class Store:
     """Whatever is already in the folder is reused, so a stopped run goes on where it was."""

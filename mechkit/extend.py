@@ -17,6 +17,7 @@ from mechkit.interfaces import (
 )
 from mechkit.mechanisms.matrix import warp_smoothly
 from mechkit.mechanisms.points import PointMap, lattice, sample, within
+from mechkit.runtime import fast_type
 
 __all__ = [
     "CELL",
@@ -38,6 +39,7 @@ __all__ = [
     "cell_weights",
     "chunk_size",
     "constant",
+    "fast_type",
     "lattice",
     "mean_side",
     "pixel_centres",

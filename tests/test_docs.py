@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from examples import reference
 from mechkit import hooks
 from mechkit.cli import main
 from mechkit.testing import LAWS
@@ -46,6 +47,10 @@ def test_the_tutorial_ends_with_a_classified_image(cli):
 )
 def test_examples_run(page, cli):
     follow(page, cli)  # a failed command or assertion on the page raises
+
+
+def test_the_api_reference_is_current():
+    assert PAGES["api.md"] == reference.page(), "Run `python -m examples.reference`."
 
 
 def test_every_option_hook_and_law_is_documented():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import mechkit
+from examples.benchmarks import finding
 from examples.benchmarks.stabilising import errors, simulate
 from mechkit import ranks
 from tests.helpers import transformed
@@ -93,6 +94,20 @@ def test_two_processes_write_one_steady_stack():
     found = [json.loads(line)["matrix"] for line in finished.stdout.splitlines()]
     assert errors(found, truth, 64).max() < 0.2
     assert len(mechkit.open_images("out.tif")) == 5
+
+
+def test_two_processes_find_the_copies_of_all_scenes(cli):
+    mechkit.write_image(finding.symbol("diode"), "diode.png")
+    np.save("scenes.npy", [finding.drawing(n, 2, (150, 200), ["diode"])[0] for n in range(2)])
+    command = "find diode.png scenes.npy --range scale=0.8:1.4"
+    finished = torchrun(f"{command} --json --overlay found")
+    assert finished.returncode == 0, finished.stderr
+    shared, alone = (
+        [(row["scene"], row["status"], round(row["x"])) for row in rows]
+        for rows in (map(json.loads, finished.stdout.splitlines()), cli.rows(*command.split()))
+    )
+    assert shared == alone
+    assert len({scene for scene, *_ in shared}) == len(list(Path("found").iterdir())) == 2
 
 
 def test_two_processes_train_one_model_on_more_data():

@@ -91,6 +91,28 @@ def test_colour_tells_photographed_classes_apart():
     assert [r.label for r in results] == 4 * ["red"] + 4 * ["blue"]
 
 
+def test_outlines_are_told_by_their_teeth_from_one_reference_at_any_angle():
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 2000)
+
+    def outline(teeth):
+        bulges = sum(0.03 * np.cos(n * angles + rng.uniform(0, 6)) for n in (2, 3, 4))
+        radius = 100 * (1 + bulges + 0.04 * np.cos(teeth * angles + rng.uniform(0, 6)))
+        points = 150 + np.stack([radius * np.cos(angles), radius * np.sin(angles)], 1)
+        return cv2.fillPoly(np.zeros((300, 300), "uint8"), [np.int32(points)], 255)
+
+    kinds = {"smooth": 0, "wavy": 14, "toothed": 40}
+    known = {name: outline(teeth) for name, teeth in kinds.items()}
+    assert (
+        share_right(classify([outline(n) for n in 3 * [*kinds.values()]], known), 3 * [*kinds]) == 1
+    )
+
+
+def test_a_model_of_any_slant_classifies_without_trying_them_all(glyphs):
+    results = classify(glyphs[:18], "glyphs:train", "planar", per_class=2)
+    assert share_right(results, mechkit.open_images("glyphs:test").labels[:18]) > 0.85
+    assert {r.params["tilt_x"] for r in results} == {0}
+
+
 def test_another_classs_background_does_not_decide():
     rng, letters = np.random.default_rng(1), "AFKR"
     grounds = [0.5 + scenery(rng) / 510 for _ in letters]

@@ -14,6 +14,7 @@ from scipy import ndimage
 import mechkit
 from examples.benchmarks import real
 from mechkit import estimate
+from mechkit.alignment.matching import own_tilt
 from mechkit.alignment.prepare import Prepared
 from mechkit.extend import EstimatorSource, Features
 from mechkit_plugins.matcher.local import LocalNetwork
@@ -85,6 +86,27 @@ def test_learned_features_align_another_sensor_where_pixels_and_untrained_ones_f
         [result] = estimate(SCENE, target, model)
         assert result.status != "ok"
         assert real.error({"H": matrix}, SCENE, target, result.matrix) > 5
+
+
+@pytest.mark.parametrize(("tilt", "turn"), [(3.5, 35), (7, 0)])
+def test_a_steep_view_is_aligned_either_way(tilt, turn):
+    scene = cv2.resize(GREY, (640, 640))
+    narrow = cv2.resize(scene, (round(640 / tilt), 640), interpolation=cv2.INTER_AREA)
+    ratio = narrow.shape[1] / 640
+    squeeze = np.array([[ratio, 0, (ratio - 1) / 2], [0, 1, 0], [0, 0, 1]])
+    place = np.vstack([cv2.getRotationMatrix2D((320, 320), turn, 1), [0, 0, 1]]) @ shift(240, 0)
+    target = cv2.warpPerspective(narrow, place, (640, 640), borderValue=90)
+    assert miss(scene, target, place @ squeeze) < 0.5
+    assert miss(target, scene, np.linalg.inv(place @ squeeze)) < 2
+
+
+def test_an_images_own_tilt_is_found_from_its_edges():
+    matrix = np.diag([1 / 3, 1, 1])
+    turn = np.vstack([cv2.getRotationMatrix2D((250, 250), 30, 1), [0, 0, 1]])
+    noise = cv2.GaussianBlur(np.random.default_rng(0).normal(size=(500, 1500)), None, 9)
+    image = cv2.warpPerspective(noise, turn @ matrix, (500, 500), borderMode=cv2.BORDER_REFLECT)
+    ratio, direction = own_tilt(Prepared.of(torch.tensor(image).float()[None, None]).grey)
+    assert (ratio, direction % 180) == pytest.approx((3, 120), abs=0.5, rel=0.03)
 
 
 def test_opposite_polarity_is_as_exact():

@@ -96,8 +96,9 @@ def test_an_index_needs_neither_its_images_nor_its_model_nor_new_trials(cli, sca
     assert Path("r.html").read_text().count("<img") >= 5
 
 
-def test_the_pinned_index_still_answers(scans):
-    results = Recognizer.load(PINNED)(scans)
+@pytest.mark.parametrize("path", sorted(PINNED.parent.iterdir()), ids=lambda path: path.stem)
+def test_the_pinned_indexes_still_answer(scans, path):
+    results = Recognizer.load(path)(scans)
     assert [(r.label, r.status) for r in results[:3]] == [(c, "ok") for c in "FRG"]
     assert results[3].status == "no_match"
 
@@ -118,7 +119,7 @@ def rewritten(**changes):
         (lambda path: path.write_text("hello"), "not a mechkit index"),
         (lambda path: mechkit.load_model("rotation").save(path), "not a mechkit index"),
         (rewritten(labels=["F"]), "parts do not agree"),
-        (rewritten(index_version=2), "newer mechkit"),
+        (rewritten(index_version=99), "newer mechkit"),
         (Path.unlink, "does not exist"),
     ],
 )

@@ -9,10 +9,12 @@ import safetensors.torch
 import torch
 
 import mechkit
+from examples.store import EMBEDDING_ALONE
 from mechkit import MechkitError
 from mechkit.alignment.identifier import MEASURES
 from mechkit.learning import checkpoint
 from mechkit.learning.model import BUNDLED, read_tensors, write_tensors
+from mechkit_plugins.matcher import things
 from tests.helpers import moved, photograph, share_right, transformed
 
 QUICK = {"steps": 6, "settings": {"batch": 16}, "device": "cpu"}
@@ -49,9 +51,7 @@ def test_every_mechanism_trains_and_reports_its_errors(cli, mechanism):
 
 def test_training_beats_the_untrained_network_and_pixels(digits):
     images, labels = digits
-    trained = mechkit.train(
-        "rotation", steps=150, settings={"feature_steps": 1, "search_rounds": 1}
-    ).model
+    trained = mechkit.train("rotation", steps=150, settings=EMBEDDING_ALONE).model
     untrained = mechkit.Model.untrained(trained.task, trained.learner, "cpu")
     queries, _ = transformed("rotation", images)
     ours, *others = (
@@ -157,6 +157,8 @@ def test_a_model_from_the_future_asks_for_an_upgrade():
 
 def fingerprint(model):
     waves = (torch.arange(8 * 784.0).view(8, 1, 28, 28) ** 1.1 / 7).sin().clamp(min=0)
+    if model.roles.appearance:
+        return model.roles.appearance(waves)[0, 1800:1816]
     if model.roles.features:
         judged = model.search().identifier(torch.ones(1, 1 + len(MEASURES)))[0] / 10
         return torch.cat([model.roles.features(waves[..., :24, :24])[0, :16, 3, 3], judged])
@@ -193,9 +195,23 @@ def test_training_teaches_local_features_to_match_across_sensors():
     assert sum(losses[-5:]) < 0.75 * sum(losses[:5])
 
 
+def test_training_teaches_the_appearance_of_look_alikes():
+    settings = EMBEDDING_ALONE | {"batch": 128, "appearance_steps": 60}
+    trained = mechkit.train("rotation", steps=1, settings=settings, device="cpu").model
+    generator = torch.Generator().manual_seed(1)
+    shots = things.photographed(things.draw_things(128, generator), generator)
+
+    def share_found(model):
+        first, second = model.roles.appearance(shots).chunk(2)
+        return ((first @ second.T).argmax(1) == torch.arange(128)).float().mean()
+
+    untrained = mechkit.Model.untrained(trained.task, trained.learner, "cpu")
+    assert share_found(trained) > share_found(untrained) + 0.15
+
+
 def test_bundled_models_are_small_and_saw_only_noise():
     for name in ("planar", "rotation", "affine", "wide"):
         model = mechkit.load_model(name)
-        assert model.files[0].stat().st_size < 1_000_000
+        assert model.files[0].stat().st_size < 1_500_000
         assert model.training["data"] == "noise"
         assert model.roles.features is not None

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import mechkit
 from examples.benchmarks import pairs
-from examples.store import accuracy, arrays
+from examples.store import EMBEDDING_ALONE, accuracy, arrays
 
 FIRST_PARTY = [
     "rotation",
@@ -45,7 +45,12 @@ def transform(image, mechanism, values):
 
 
 def measure(store, name):
-    model = mechkit.load_model(name) if name in ("rotation", "affine") else store.model(name, name)
+    is_bundled = name in ("rotation", "affine")
+    model = (
+        mechkit.load_model(name)
+        if is_bundled
+        else store.model(name, name, settings=EMBEDDING_ALONE)
+    )
     mechanism, (images, labels) = model.mechanism, arrays("mnist:test")
     low, high = np.array([[p.low, p.high] for p in mechanism.space]).T
     truth = np.random.default_rng(0).uniform(low, high, (len(images), len(low)))

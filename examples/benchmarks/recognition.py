@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import mechkit
 from examples.benchmarks import pairs
-from examples.store import accuracy, accuracy_alone, arrays
+from examples.store import EMBEDDING_ALONE, accuracy, accuracy_alone, arrays
 from mechkit_plugins.classifier import train_classifier
 
 DRAWS = 3
@@ -83,7 +83,9 @@ def tasks(store):
         return digits(1 - rotated, references=mechkit.ArrayImages(1 - images, own))()
 
     def full_affine():
-        model = store.model("affine+shear", "affine+shear", ranges=FULL_AFFINE)
+        model = store.model(
+            "affine+shear", "affine+shear", ranges=FULL_AFFINE, settings=EMBEDDING_ALONE
+        )
         return digits(sheared(upright[:2000]), model, classifier=classifier, ranges=FULL_AFFINE)()
 
     return {

@@ -7,14 +7,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import skimage.data
 from PIL import Image
 
 import mechkit
-from examples.benchmarks import pairs
-from examples.store import arrays
+from examples.benchmarks import finding, pairs, stabilising
+from examples.benchmarks.estimation import one_thread
+from examples.store import EMBEDDING_ALONE, arrays
 
 SWIRL = Path(__file__).parents[1] / "swirl" / "mechkit_swirl.py"
 
@@ -33,10 +35,20 @@ def write_inputs(folder):
                 folder / f"{name}{count}.npz",
                 images=np.resize(np.uint8(255 * images), (count, 28, 28)),
             )
-    for megapixels, size in ((12, (4000, 3000)), (24, (6000, 4000))):
+    for megapixels, size in ((1, (1200, 800)), (24, (6000, 4000))):
         photograph = Image.fromarray(skimage.data.coffee()).resize(size, Image.Resampling.BICUBIC)
         photograph.save(folder / f"a{megapixels}.jpg")
         photograph.rotate(33, Image.Resampling.BILINEAR).save(folder / f"b{megapixels}.jpg")
+    Image.fromarray(skimage.data.chelsea()).resize((1200, 800)).save(folder / "other.jpg")
+    for number in range(20):
+        (folder / "many").mkdir(exist_ok=True)
+        with Image.open(folder / "a1.jpg") as photograph:
+            photograph.rotate(17 * number, Image.Resampling.BILINEAR).save(
+                folder / f"many/{number}.jpg"
+            )
+    mechkit.write_image(finding.symbol("motor"), folder / "motor.png")
+    mechkit.write_image(finding.drawing(7, 20, (800, 800))[0], folder / "drawing.png")
+    np.save(folder / "stack.npy", stabilising.simulate(count=40, side=256)[0])
 
 
 def jobs():
@@ -56,7 +68,9 @@ def jobs():
         "`estimate`, 1 digit pair": estimate(1),
         "`estimate`, 10,000 digit pairs": estimate(10_000),
         "`estimate`, 10,000 digit pairs, swirl": estimate(10_000, "swirl.safetensors"),
-        "`estimate`, one 12-megapixel pair": ("estimate", ["a12.jpg", "b12.jpg"], {}),
+        "`estimate`, one 1-megapixel pair": ("estimate", ["a1.jpg", "b1.jpg"], {}),
+        "`estimate`, that source and 20 targets": ("estimate", ["a1.jpg", "many"], {}),
+        "`estimate`, one unrelated pair": ("estimate", ["a1.jpg", "other.jpg"], {}),
         "`estimate`, one 24-megapixel pair": ("estimate", ["a24.jpg", "b24.jpg"], {}),
         "`classify`, 1 digit, 2,000 references": classify(1),
         "`classify`, 10,000 digits, 10 references": classify(10_000, 1),
@@ -66,6 +80,9 @@ def jobs():
         "`classify`, 10,000 digits, 2,000 references, swirl": classify(
             10_000, model="swirl.safetensors"
         ),
+        "`index`, 2,000 digits": ("index", ["mnist:train"], {"out": "digits.index"}),
+        "`find`, one symbol on 800 px": ("find", ["motor.png", "drawing.png"], {}),
+        "`stabilize`, 40 frames of 256 px": ("stabilize", ["stack.npy"], {"out": "steady.tif"}),
     }
 
 
@@ -93,7 +110,16 @@ def in_python(call, *arguments, **options):
 def measure(command, arguments, options, plugin):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     seconds, peak = command_line(*plugin, command, *arguments, *flags, "--json")
-    return [seconds, f"{in_python(getattr(mechkit, command), *arguments, **options):.2f}", peak]
+    without_bfloat16 = mock.patch("torch.cpu.get_capabilities", dict)
+    is_long = float(seconds) > 10
+    times = []
+    for setting in [
+        contextlib.nullcontext(),
+        *(() if is_long else (one_thread(), without_bfloat16)),
+    ]:
+        with setting:
+            times.append(f"{in_python(getattr(mechkit, command), *arguments, **options):.2f}")
+    return [seconds, *times, *[""] * (3 - len(times)), peak]
 
 
 def against_the_paper(paper):
@@ -118,7 +144,7 @@ def run(store):
     if "MECHKIT_DATA" in os.environ:
         os.environ["MECHKIT_DATA"] = str(Path(os.environ["MECHKIT_DATA"]).resolve())
     swirl, paper = (
-        store.model("swirl", "swirl"),
+        store.model("swirl", "swirl", settings=EMBEDDING_ALONE),
         store.model("cnn-pair", "rotation", "bernoulli", learner="cnn-pair", steps=5),
     )
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -129,11 +155,12 @@ def run(store):
             seconds, peak = store.result(
                 f"speed {command}", lambda c=command: command_line(*c.split())
             )
-            rows.append([f"`{command}`", seconds, "", peak])
+            rows.append([f"`{command}`", seconds, "", "", "", peak])
         rows += [
             [name, *store.result(f"speed {name}", lambda job=job: measure(*job, plugin))]
             for name, job in jobs().items()
         ]
-        store.table("speed", ["Job", "Command line (s)", "Python (s)", "Peak memory (MB)"], rows)
+        header = ["Command line", "Python", "One thread", "No bfloat16", "Peak memory (MB)"]
+        store.table("speed", ["Job, in seconds", *header], rows)
         row = store.result("speed against the paper", lambda: against_the_paper(paper))
         store.table("images a second", ["mechkit", "The paper's pipeline", "Ratio"], [row])

@@ -4,7 +4,6 @@ import abc
 import functools
 
 import torch
-from kornia.geometry.transform import remap
 from torch import Tensor
 from torch.nn import functional
 
@@ -96,10 +95,8 @@ def warp(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros")
     with torch.autocast(images.device.type, enabled=False):
         to_source = to_grid(matrices.to(images.dtype), shape_of(images))
         spots, _ = locate(to_source, pixel_centres(shape, shape, images.device))
-        x, y = spots.view(len(spots), 2, *shape).unbind(1)
-        return remap(
-            images, x, y, padding_mode=padding, align_corners=False, normalized_coordinates=True
-        )
+        grid = spots.view(len(spots), 2, *shape).permute(0, 2, 3, 1).expand(len(images), -1, -1, -1)
+        return functional.grid_sample(images, grid, padding_mode=padding, align_corners=False)
 
 
 def warp_smoothly(images: Tensor, matrices: Tensor, shape: Shape, padding: str = "zeros") -> Tensor:

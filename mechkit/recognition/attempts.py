@@ -1,6 +1,7 @@
 """The engines that a query may go through, cheapest first, each prepared once."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
@@ -8,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from mechkit.alignment.grid import Grid
 from mechkit.host import registry
 from mechkit.imaging import with_channels
 from mechkit.interfaces import Background, Embedding, References, Tools, Verifier
@@ -36,6 +38,7 @@ from mechkit.recognition.ridge import LocalRidge
 _JUDGED = 48
 _MISSING_PART = 0.35
 _KEPT_RANGES = 8
+_MOST_DISTORTIONS = 2048  # poses
 # The least side of the references at which each closer look shows more.
 _CLOSE_SIDES = ((96, CLOSE), (40, NEAR))
 
@@ -113,7 +116,7 @@ class Attempts:
         for name in {p.name for p in mechanism.space if p.unit == "zoom"} & ranges.keys():
             low, high = (end * self.library.shorter_side / side for end in ranges[name])
             ranges[name] = low, high
-        return mechanism.with_ranges(ranges, side)
+        return _without_wide_distortions(mechanism.with_ranges(ranges, side))
 
     def _retuned(self, name: str, space: Space) -> Engine:
         engine, verifier = self._prepared[name]
@@ -177,6 +180,15 @@ class Attempts:
         if calibration is None or calibration.weights.keys() != set(terms):
             calibration = _calibrated(engine, verifier.calibration_trials)
         return attrs.evolve(engine, calibration=calibration), verifier
+
+
+def _without_wide_distortions(mechanism: Mechanism) -> Mechanism:
+    """Under any slant at all, most things explain each other. The re-ranker allows a mild one."""
+    grid = Grid.of(mechanism)
+    if math.prod(grid.counts(grid.distorting)) <= _MOST_DISTORTIONS:
+        return mechanism
+    fixed = (p for p in grid.space if p.name in grid.distorting and p.low <= p.identity <= p.high)
+    return mechanism.with_ranges({p.name: (p.identity, p.identity) for p in fixed})
 
 
 def _frame(

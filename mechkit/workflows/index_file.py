@@ -16,7 +16,7 @@ from mechkit.recognition.decision import Calibration
 from mechkit.recognition.library import Library, Reference
 from mechkit.runtime import Device, PathLike
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 _REMEDY = "Copy it again, or make a new one with `mechkit index`."
 
 
@@ -68,12 +68,14 @@ def read_index(path: PathLike, device: Device) -> Index:
         weights = {
             n.removeprefix("model/"): t for n, t in tensors.items() if n.startswith("model/")
         }
+        # An earlier calibration weighed other cues, so the references are tried afresh.
+        calibrations = header["calibrations"] if header["index_version"] == INDEX_VERSION else {}
         return Index(
             _library(tensors, header),
             model_from(weights, header["model"], Path(path), device),
             {name: (low, high) for name, (low, high) in header["ranges"].items()},
             header["embedding"],
-            {name: Calibration(**own) for name, own in header["calibrations"].items()},
+            {name: Calibration(**own) for name, own in calibrations.items()},
         )
     except MechkitError:
         raise

@@ -1,6 +1,5 @@
 """A change of exposure: intensities are multiplied, then clipped."""
 
-from kornia.enhance import adjust_brightness_accumulative
 from torch import Tensor
 
 from mechkit import Mechanism, Parameter, hookimpl
@@ -12,6 +11,8 @@ class Brightness(Mechanism):
     in_place = True
 
     def apply(self, images: Tensor, params: Tensor) -> Tensor:
+        from kornia.enhance import adjust_brightness_accumulative  # slow to import
+
         return adjust_brightness_accumulative(images, params[:, 0], clip_output=True)
 
     def unapply(self, images: Tensor, params: Tensor) -> Tensor:

@@ -4,11 +4,18 @@ It is a group-equivariant network (Cohen and Welling, 2016) for quarter turns. T
 turns the map and shifts each run of four channels, so one pass serves four angles.
 """
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mechkit import channels_last, mixed_precision
+from mechkit.extend import LocalFeatures, fast_type
+
+Convolution: TypeAlias = Callable[[Tensor], Tensor]
 
 _STEM = 16
 _DEPTH = 48
@@ -42,7 +49,7 @@ class _Layer(nn.Module):
             maps, norm.running_mean, norm.running_var, gain, bias, self.training
         )
 
-    def folded(self) -> nn.Conv2d:
+    def folded(self) -> Convolution:
         """One plain convolution that does the same, with the four turns' statistics pooled."""
         assert self.norm.running_mean is not None
         assert self.norm.running_var is not None
@@ -51,11 +58,41 @@ class _Layer(nn.Module):
         )
         gain = self.gain * (variance + self.norm.eps).rsqrt()
         weight = _turned(self.kernels * gain.view(-1, 1, 1, 1, 1))
-        after, before, kernel, _ = weight.shape
-        plain = nn.Conv2d(before, after, kernel, self.stride, self.padding, device="meta")
-        plain.weight = nn.Parameter(channels_last(weight), False)
-        plain.bias = nn.Parameter((self.bias - gain * mean).repeat_interleave(4), False)
-        return plain
+        bias, fast = (self.bias - gain * mean).repeat_interleave(4), fast_type(weight.device)
+        return functools.partial(
+            functional.conv2d,
+            weight=channels_last(weight).to(fast),
+            bias=bias.to(fast),
+            stride=self.stride,
+            padding=self.padding,
+        )
+
+
+def _filters(stem: Tensor) -> Tensor:
+    """Of zero mean and unit length. They take 2x2 blocks as channels, which is faster."""
+    filters = _turned(stem - stem.mean((3, 4), keepdim=True))
+    filters = functional.normalize(filters.flatten(1)).view_as(filters)
+    return channels_last(functional.pixel_unshuffle(filters, 2))
+
+
+def _edges(filters: Tensor, images: Tensor) -> Tensor:
+    """The strength of the filters over its local mean: blind to polarity and light."""
+    blocks = functional.pixel_unshuffle(functional.pad(images, (2, 2, 2, 2), "replicate"), 2)
+    edges = functional.conv2d(channels_last(blocks), filters).abs()
+    local = functional.avg_pool2d(edges.detach().mean(1, keepdim=True), 2)
+    local = functional.avg_pool2d(local, 3, 1, 1, count_include_pad=False)
+    return edges * functional.interpolate(1 / (local + 0.01), scale_factor=2, mode="bilinear")
+
+
+def _features(filters: Tensor, layers: Sequence[Convolution], images: Tensor) -> Tensor:
+    edges = _edges(filters, images)
+    with mixed_precision(images.device):
+        fine = layers[1](layers[0](edges).relu_()).relu_()
+        coarse = layers[2](fine).relu_()
+        coarse = layers[4](layers[3](coarse).relu_()).add_(coarse).relu_()
+        context = functional.interpolate(layers[5](coarse), scale_factor=2, mode="bilinear")
+        maps = layers[7](layers[6](torch.cat([fine, context], 1)).relu_()).float()
+    return maps * (maps.square().sum(1, keepdim=True) + 1e-6).rsqrt()
 
 
 class LocalNetwork(nn.Module):
@@ -66,35 +103,12 @@ class LocalNetwork(nn.Module):
         shapes += [(64, 48, 3), (48, _DEPTH, 1)]
         self.layers = nn.ModuleList(_Layer(*shape) for shape in shapes)
 
-    def _edges(self, images: Tensor) -> Tensor:
-        """The strength of zero-mean filters over its local mean: blind to polarity and light."""
-        filters = _turned(self.stem - self.stem.mean((3, 4), keepdim=True))
-        filters = functional.normalize(filters.flatten(1)).view_as(filters)
-        padded = functional.pad(images, (2, 2, 2, 2), "replicate")
-        # With 2x2 blocks as channels, the convolution needs no stride and runs faster.
-        blocks, filters = (functional.pixel_unshuffle(x, 2) for x in (padded, filters))
-        edges = functional.conv2d(channels_last(blocks), channels_last(filters)).abs()
-        local = functional.avg_pool2d(edges.detach().mean(1, keepdim=True), 2)
-        local = functional.avg_pool2d(local, 3, 1, 1, count_include_pad=False)
-        return edges * functional.interpolate(1 / (local + 0.01), scale_factor=2, mode="bilinear")
-
     def forward(self, images: Tensor) -> Tensor:
         """Maps (B, D, H / 4, W / 4) of grey images in about [0, 1], with sides of 8n px."""
-        edges, layers = self._edges(images), self.layers
-        with mixed_precision(images.device):
-            fine = layers[1](layers[0](edges).relu_()).relu_()
-            coarse = layers[2](fine).relu_()
-            coarse = layers[4](layers[3](coarse).relu_()).add_(coarse).relu_()
-            context = functional.interpolate(layers[5](coarse), scale_factor=2, mode="bilinear")
-            maps = layers[7](layers[6](torch.cat([fine, context], 1)).relu_()).float()
-        unit: Tensor = maps * (maps.square().sum(1, keepdim=True) + 1e-6).rsqrt()
-        return unit
+        return _features(_filters(self.stem), list(self.layers), images)
 
     @torch.no_grad()
-    def folded(self) -> "LocalNetwork":
+    def folded(self) -> LocalFeatures:
         """A faster copy that cannot learn."""
-        with torch.device("meta"):
-            fast = LocalNetwork()
-        fast.stem = nn.Parameter(self.stem.detach(), False)
-        fast.layers = nn.ModuleList(x.folded() for x in self.layers if isinstance(x, _Layer))
-        return fast.eval()
+        layers = [layer.folded() for layer in self.layers if isinstance(layer, _Layer)]
+        return functools.partial(_features, _filters(self.stem), layers)
