@@ -38,9 +38,9 @@ class Attempt(NamedTuple):
 
 _CLEAR_MATCHES = [
     Attempt(Matching((0,)), without_overlay),
-    Attempt(Matching((0,), _TURNS, is_hasty=True)),
-    Attempt(Matching((-1, 1), tilts=_WALLS, quarters=(0,), is_hasty=True)),
-    Attempt(Matching((0, -1, 1), _TURNS, tilts=None, is_hasty=True)),
+    Attempt(Matching((0,), _TURNS, needs_winner=True)),
+    Attempt(Matching((-1, 1), tilts=_WALLS, quarters=(0,), needs_winner=True)),
+    Attempt(Matching((0, -1, 1), _TURNS, tilts=None, needs_winner=True)),
 ]
 _NEAR_MATCHES = [Attempt(Matching((0,))), Attempt(Matching((0,), _TURNS[1:]))]
 _FAR_MATCHES = [

@@ -1,6 +1,7 @@
 """Score: what the images say of a pose, whoever proposed it, for the identifier to weigh."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -47,15 +48,17 @@ def gather(
     one = torch.ones_like(best.error)
     can_repeat = problem.grid.shifts and not pairs.unbounded
     turns = max((p.high - p.low) / p.period if p.period else 0 for p in space)
-    scenes = pairs.targets.at(DIRECT_SIDE / mean_side(pairs.targets.frame))
+    # A slant may hide in one image of a large pair what the other shows.
+    shown = (pairs.sources, pairs.targets) if tracking else (pairs.targets,)
+    scenes = [images.at(DIRECT_SIDE / mean_side(images.frame)) for images in shown]
     found = {
         "fit": -(best.misfit + _RESAMPLING).log() / 2,
         "exactness": -(best.error + _RESAMPLING).log() / 2,
         "area": (best.area + 1).log() - 5,
         "explained": 3 * (best.explained - 1) * (not pairs.unbounded),
         "lead": (2 * _lead(level, best, poses, contests)).asinh().clamp(-3, 4),
-        "repetition": _nearness(repetition(scenes)) if can_repeat else 0 * one,
-        "symmetry": _nearness(symmetry(scenes, turns)) if turns else 0 * one,
+        "repetition": _nearness(map(repetition, scenes)) if can_repeat else 0 * one,
+        "symmetry": _nearness(symmetry(own, turns) for own in scenes) if turns else 0 * one,
         "spread": (posterior.spread / problem.tolerance).clamp(0.01, 3).log() / 2,
         "unbounded": one * pairs.unbounded,
         "whitened": one * isinstance(pairs.targets, WhitenedPyramid),
@@ -90,9 +93,9 @@ def gather(
     return {name: value.expand_as(one).nan_to_num(0, 0, 0) for name, value in found.items()}
 
 
-def _nearness(correlation: Tensor) -> Tensor:
+def _nearness(correlations: Iterable[Tensor]) -> Tensor:
     """Next to nothing, unless an image matches itself closely."""
-    return 4 * correlation.clamp(0, 1) ** 12
+    return 4 * torch.stack(list(correlations)).amax(0).clamp(0, 1) ** 12
 
 
 def _lead(level: Level, best: Residual, poses: Tensor, is_rival: Tensor) -> Tensor:

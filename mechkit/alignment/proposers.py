@@ -61,8 +61,8 @@ def by_scan(problem: Problem, pairs: MapPairs, thorough: bool = False) -> Beam:
         bank = near.poses(grid.space.names, MOST_POSES).to(device).expand(len(pairs), -1, -1)
         beam = Beam.of(grid, bank).scored(problem.rendered(20)).best(STARTS, apart=1.4)
         free, coarsest = grid.free(grid.space.names, device), DECLARED_SIDE
-    # The finest level of a small pair is left to the refinement.
-    for side in [*sides(coarsest, finest), *[finest] * problem.is_large]:
+    # A quick scan of a small pair leaves the finest level to the refinement.
+    for side in [*sides(coarsest, finest), *[finest] * (problem.is_large or thorough)]:
         iterations = 8 if not problem.geometry else 4
         beam = beam.refined(problem.level(pairs, side), free, iterations).best(FINALISTS)
     return beam
@@ -85,8 +85,8 @@ class Matching:
     """Of the image that shows more. None takes each image's own."""
     side: float = SIDE
     quarters: Sequence[int] = (0, 1, 2, 3)
-    is_hasty: bool = False
-    """Whether it stops at the first clear winner, and without one proposes nothing."""
+    needs_winner: bool = False
+    """Whether it proposes nothing unless some hypothesis has a clear winner."""
 
     def __call__(self, problem: Problem, pairs: MapPairs) -> Beam | None:
         rows = []
@@ -100,14 +100,14 @@ class Matching:
         return Beam.unscored(problem.grid, torch.stack(rows))
 
     def _matched(self, problem: Problem, pair: MapPairs) -> list[Consensus] | None:
-        found, hypotheses = [], self._possible(problem, pair)
-        for hypothesis in hypotheses:
-            way = problem.features, hypothesis, self.quarters
-            own = pair.targets.kept((pair.sources, way), functools.partial(under, pair, *way))
-            found += own
-            if self.is_hasty and has_clear_winner(own):
-                return found
-        return found if hypotheses and not self.is_hasty else None
+        ways = ((problem.features, h, self.quarters) for h in self._possible(problem, pair))
+        found = [
+            pair.targets.kept((pair.sources, way), functools.partial(under, pair, *way))
+            for way in ways
+        ]
+        if not found or (self.needs_winner and not any(map(has_clear_winner, found))):
+            return None
+        return list(itertools.chain(*found))
 
     def _pose(self, tracker: Tracker, found: Consensus) -> Tensor:
         """What only finer views could match must settle on those."""
