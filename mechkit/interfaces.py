@@ -156,6 +156,8 @@ class Foreground(NamedTuple):
 
     pixels: Tensor
     doubt: float
+    hidden: Tensor | None = None
+    """(1, H, W): 1 where something lay across it, so that its own ink there is unknown."""
 
 
 class Background(Protocol):

@@ -189,6 +189,12 @@ def test_a_dot_makes_a_stranger_but_a_speck_does_not():
     assert "no counterpart" in results[4].reason
 
 
+def test_what_a_ruled_line_hides_is_not_missing():
+    rng, known = np.random.default_rng(1), {c: symbols.reference(c) for c in "ΨGVBXΦ"}
+    results = classify([symbols.scan(c, rng, ruled=True) for c in 4 * [*known]], known)
+    assert outcomes(results) == [(c, "ok") for c in 4 * [*known]]
+
+
 def test_of_equally_good_explanations_the_smaller_change_is_the_guess():
     known = {c: symbols.reference(c) for c in "69F"}
     results = classify([moved(known[c], 8) for c in "69"], known)
@@ -201,14 +207,17 @@ def test_more_references_for_some_classes_do_no_harm(digits):
     rows = [n for n, label in enumerate(labels) if label in "0123456"]
     queries, truth = transformed("rotation", images[rows])[0], np.array(labels)[rows]
 
-    def mistakes(many):
+    def mistakes(many, start):
         members = [np.flatnonzero(np.array(train.labels) == k) for k in "0123456"]
-        chosen = [n for k, own in enumerate(members) for n in own[: many if k in (3, 5, 6) else 5]]
+        chosen = [
+            n for k, own in enumerate(members) for n in own[start:][: many if k in (3, 5, 6) else 5]
+        ]
         results = classify(queries, train.select(chosen), "rotation")
         wrong = [r for r, label in zip(results, truth, strict=True) if r.label != label]
         return sum(r.status == "ok" for r in wrong)
 
-    assert mistakes(200) <= mistakes(5)
+    unbalanced, even = (sum(mistakes(many, 300 * n) for n in range(3)) for many in (200, 5))
+    assert unbalanced <= even
 
 
 @pytest.mark.parametrize("scale", [0.01, 30])

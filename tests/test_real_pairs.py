@@ -71,8 +71,8 @@ def test_what_the_images_do_not_show_stays_exactly_at_its_identity(change, kept)
 
 
 def other_sensor(image):
-    """Tones that rise, fall and rise again, with another blur and grain."""
-    folded = cv2.GaussianBlur(np.cos(image / 255 * 7), None, 1.5)
+    """Tones that rise and fall twice over, with another blur and grain."""
+    folded = cv2.GaussianBlur(np.cos(image / 255 * 12), None, 1.5)
     return np.uint8(
         (folded + np.random.default_rng(0).normal(0, 0.08, image.shape)).clip(-1, 1) * 127 + 128
     )

@@ -73,14 +73,14 @@ class Beam:
         )
         return Beam(self.grid, self.unit, scores.where(wanted, -math.inf))
 
-    def refined(self, level: Level, free: Tensor, iterations: int, score: bool = True) -> "Beam":
-        """Refine the contenders, and perhaps `score` them."""
+    def refined(self, level: Level, free: Tensor, iterations: int, rivals: bool = True) -> "Beam":
+        """Refine and score the contenders or, without `rivals`, only refine the leader."""
         wanted, unit = self.contenders(), self.unit.flatten(0, 1)
-        places = rows_to_do(wanted.flatten())
-        rows = places // wanted.shape[1]
-        better = refine(level, self.grid, rows, unit[places], free, iterations)
+        leaders = torch.arange(0, len(unit), wanted.shape[1], device=unit.device)
+        places = rows_to_do(wanted.flatten()) if rivals else leaders
+        better = refine(level, self.grid, places // wanted.shape[1], unit[places], free, iterations)
         beam = Beam(self.grid, unit.index_copy(0, places, better).view_as(self.unit), self.scores)
-        return beam.scored(level, wanted) if score else beam
+        return beam.scored(level, wanted) if rivals else beam
 
     def best(self, count: int, apart: float = 0.3) -> "Beam":
         """The `count` best distinct poses, best first; the best is repeated to fill the rest."""

@@ -78,6 +78,6 @@ def with_tone(problem: Problem, beam: Beam) -> Beam:
     free = is_still if problem.is_large else is_still | problem.moving
     finest = min(mean_side(problem.motion.target), DIRECT_SIDE)
     for side in [*sides(DECLARED_SIDE, finest), finest]:
-        leader = leader.refined(problem.rendered(side), free, 24, score=False)
+        leader = leader.refined(problem.rendered(side), free, 24, rivals=False)
     unit: Tensor = torch.cat([leader.unit, leader.unit.where(is_still, beam.unit[:, 1:])], 1)
     return Beam(grid, unit, beam.scores)

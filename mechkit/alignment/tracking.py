@@ -120,7 +120,7 @@ def track_patches(canvas: Canvas) -> Tracks:
 
     def blocks_from(y: int, x: int) -> Tensor:
         own = sums[:, y : y + shape[0] * block : skip, x : x + shape[1] * block : skip]
-        return own.unflatten(2, (-1, count)).unflatten(1, (-1, count))
+        return own.view(2, shape[0], count, shape[1], count)
 
     planes = images.new_empty(6, shape[0], count, shape[1], count)
     torch.mul(blocks_from(1, 1), 2, out=planes[:2])

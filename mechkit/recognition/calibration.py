@@ -25,7 +25,7 @@ _CUE_WEIGHTS = {
     "texture": (14.0, 0.0),
     "colour": (1.5, 1.0),
     "detail": (0.0, 20.0),
-    "pretrained": (5.0, 3.0),
+    "pretrained": (3.0, 3.0),
 }
 _FAMILIARITY = [0.13, 0.23, -1.1, -3.35], [0.15, 0.24, -0.5, -3.5]
 _FAMILIARITY_SPREAD = [0.3, 0.3, 1.0, 5.0]
@@ -34,7 +34,7 @@ _DOUBTED = 0.2  # the share of the members that the aim may cost
 _FIT_ALONE = 7.0
 _RARITY = 0.5
 _SPREAD = 2.0  # how far the trials may readily move a weight
-_SPREADS = {"rarity": 0.5, "colour": 4.0, "pretrained": 8.0}
+_SPREADS = {"rarity": 0.5, "colour": 4.0, "texture": 4.0, "pretrained": 12.0}
 _LEAST_SHARE = 0.25  # members that are unlike each other may still be like their own copies
 _SHARED = 0.79  # of the other weights, where a classifier has a say too
 _UNTRIED_ERROR = 0.15, 0.35

@@ -13,7 +13,7 @@ from mechkit.alignment.solver import match_matrices
 from mechkit.batching import constant
 from mechkit.data.batches import map_groups
 from mechkit.imaging import TINY, Shape, pixel_centres, reduced, shape_of, with_channels
-from mechkit.interfaces import Background
+from mechkit.interfaces import Background, Foreground
 from mechkit.mechanisms.base import Mechanism
 from mechkit.mechanisms.compose import geometry_of
 from mechkit.mechanisms.matrix import affine_matrix, invert, magnification, warp_reduced
@@ -47,6 +47,8 @@ class Reading(NamedTuple):
     """The image untouched, for a pretrained embedding."""
     handicap: float = 0
     """What is added to its misfit, for having erased what may have been content."""
+    hidden: Tensor | None = None
+    """Like the close-up: from 0 to 1, where its content is unknown."""
 
 
 def zooming(factor: Tensor) -> Tensor:
@@ -111,13 +113,20 @@ class Framer:
                 return self._frame(torch.stack([flat[row] for row in rows]), frame)
 
             framed = iter(map_groups((way.shape for way in flat), frame_alike))
-            readings = [[next(framed)._replace(handicap=way.doubt) for way in own] for own in ways]
+            readings = [[self._doubted(next(framed), way) for way in own] for own in ways]
         if not self.keeps_whole:
             return readings
         return [
             [reading._replace(whole=whole) for reading in own]
             for own, whole in zip(readings, whole_view(images), strict=True)
         ]
+
+    def _doubted(self, reading: Reading, way: Foreground) -> Reading:
+        if way.hidden is None or not self.close_side:
+            return reading._replace(handicap=way.doubt)
+        onto = zooming(reading.matrix.new_full((1,), self.close_side / self.size)) @ reading.matrix
+        hidden = warp_reduced(way.hidden[None], reading.frame, onto, shape_of(reading.close_up))
+        return reading._replace(handicap=way.doubt, hidden=hidden[0])
 
     def _frame(self, content: Tensor, frame: Shape) -> list[Reading]:
         matrices = self._placement(content, frame)

@@ -144,7 +144,10 @@ class Reranker:
         if self.framer.background:
             own = self._views_of(references)
             poses = refined(tones, grey, resize(own, (NEAR, NEAR)), poses, centred=False)
-            blemishes[finalists] = blemish(undone(grey, poses, own.shape[-1]), own).view_as(classes)
+            nothing = torch.zeros_like(grey[0])
+            hidden = torch.stack([nothing if r.hidden is None else r.hidden for r in readings])
+            views, hidden = undone(torch.cat([grey, hidden], 1), poses, own.shape[-1]).split(1, 1)
+            blemishes[finalists] = blemish(views.lerp(own, hidden), own).view_as(classes)
         else:
             poses = self._aligned(grey, references, poses, self.framer.close_side)
         evidence = Evidence(*(column.clone() for column in evidence))

@@ -31,15 +31,20 @@ def _cleanings(
     ink: Tensor, is_large: bool, has_filled_corners: bool, alternatives: bool
 ) -> list[Foreground]:
     image = ink.cpu().numpy()
-    found = [(image, 0.0)]
+
+    def read(array: Array, doubt: float, hidden: Array | None = None) -> Foreground:
+        mask = None if hidden is None else torch.from_numpy(hidden).to(ink)
+        return Foreground(torch.from_numpy(array).to(ink), doubt, mask)
+
+    found = [read(image, 0)]
     if is_large:
         gently, firmly = _content_masks(image.max(0))
-        found = [(image * gently, 0.0)]
+        found = [read(image * gently, 0)]
     if not alternatives:
-        return [Foreground(torch.from_numpy(found[0][0]).to(ink), 0)]
+        return found
     if is_large:
         if (gently != firmly).any():
-            found.append((image * firmly, _DOUBT))
+            found.append(read(image * firmly, _DOUBT))
         unruled = image.copy()
         lines: list[bool] = []
         while len(lines) < _MOST_LINES:
@@ -48,10 +53,12 @@ def _cleanings(
                 break
             lines.append(crosses_page)
         if lines:
-            found.append((unruled * _content_masks(unruled.max(0))[1], 0 if all(lines) else _DOUBT))
+            rest = unruled * _content_masks(unruled.max(0))[1]
+            erased = (image - unruled).max(0, keepdims=True) > _FAINT * image.max()
+            found.append(read(rest, 0, erased) if all(lines) else read(rest, _DOUBT))
     if (has_filled_corners or is_large) and (unfilled := _without_intruders(image)) is not None:
-        found.append((unfilled, 0.0))
-    return [Foreground(torch.from_numpy(array).to(ink), doubt) for array, doubt in found]
+        found.append(read(unfilled, 0))
+    return found
 
 
 def without_clutter(ink: Tensor) -> Tensor:
