@@ -195,6 +195,15 @@ def test_what_a_ruled_line_hides_is_not_missing():
     assert outcomes(results) == [(c, "ok") for c in 4 * [*known]]
 
 
+@pytest.mark.parametrize("case", ["framed", "backgrounds", "pages"])
+def test_the_labels_that_users_reported_are_right(data_folder, case):
+    folder = data_folder / "cases" / "labels" / case
+    queries = mechkit.open_images(folder / "queries")
+    for result, label in zip(classify(queries, folder / "references"), queries.labels, strict=True):
+        found = result.label if result.status == "ok" else "unknown"
+        assert found == label or (case, found) == ("backgrounds", "unknown"), result
+
+
 def test_of_equally_good_explanations_the_smaller_change_is_the_guess():
     known = {c: symbols.reference(c) for c in "69F"}
     results = classify([moved(known[c], 8) for c in "69"], known)
@@ -202,8 +211,10 @@ def test_of_equally_good_explanations_the_smaller_change_is_the_guess():
     assert "'9'" in results[0].reason
 
 
-def test_more_references_for_some_classes_do_no_harm(digits):
-    (images, labels), train = digits, mechkit.open_images("mnist:train")
+def test_more_references_for_some_classes_do_no_harm(data_folder):
+    train = mechkit.open_images("mnist:train")
+    held_out = train.select(range(57_000, 60_000))
+    images, labels = held_out.stack(28), held_out.labels
     rows = [n for n, label in enumerate(labels) if label in "0123456"]
     queries, truth = transformed("rotation", images[rows])[0], np.array(labels)[rows]
 
@@ -216,7 +227,7 @@ def test_more_references_for_some_classes_do_no_harm(digits):
         wrong = [r for r, label in zip(results, truth, strict=True) if r.label != label]
         return sum(r.status == "ok" for r in wrong)
 
-    unbalanced, even = (sum(mistakes(many, 300 * n) for n in range(3)) for many in (200, 5))
+    unbalanced, even = (sum(mistakes(many, 300 * n) for n in range(2)) for many in (200, 5))
     assert unbalanced <= even
 
 

@@ -37,6 +37,7 @@ from mechkit.recognition.ridge import LocalRidge
 
 _JUDGED = 48
 _MISSING_PART = 0.35
+_BY_LEAD = [0.0, 0.8, 0.0, -4.0]  # aligned look-alikes all fit, so only the lead tells
 _KEPT_RANGES = 8
 _MOST_DISTORTIONS = 2048  # poses
 # The least side of the references at which each closer look shows more.
@@ -130,7 +131,9 @@ class Attempts:
         mechanism = with_slant(engine.tools.mechanism, self.setup.homography())
         realigner = Realigner(self.library, engine.matrices, engine.reranker, mechanism)
         terms = engine.calibration.weights.keys() - {*CUES, PRETRAINED} | {DETAIL}
-        calibration = attrs.evolve(calibrated(terms, True, None), blemish_limit=_MISSING_PART)
+        calibration = attrs.evolve(
+            calibrated(terms, True, None), blemish_limit=_MISSING_PART, familiarity=_BY_LEAD
+        )
         return attrs.evolve(engine, reranker=realigner, calibration=calibration)
 
     def _fit_background(self) -> Background | None:

@@ -48,9 +48,10 @@ class LocalRidge:
         for cue, all_distances in distances.items():
             apart = 1 - self._gram(self.vectors[cue], nearest)
             width = _WIDTH * ((apart * pairs).sum((1, 2), keepdim=True) / count**2 + _RESAMPLING)
-            width = width.maximum(_LONE_WIDTH * (rivals == 0))
-            away = all_distances.take_along_dim(nearest[:, None], 2) / width
-            away = away + 1e3 * (1 - used[:, None])
+            away = all_distances.take_along_dim(nearest[:, None], 2) + 1e3 * (1 - used[:, None])
+            # A query that is far from all its look-alikes may still be clearly one of them.
+            width = width.maximum(_WIDTH * away.amin((1, 2), True)).where(rivals > 0, _LONE_WIDTH)
+            away = away / width
             both = torch.cat([(-away).exp(), used[:, None]], 1)
             solved = torch.linalg.solve_ex(
                 (-apart / width).exp() * pairs + ridge, both.mT

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mechkit.data.sets import ImageSet
-from mechkit.imaging import shape_of
+from mechkit.imaging import on_own_background, shape_of, smooth
 from mechkit.mechanisms.matrix import warp_reduced
 from mechkit.recognition.answers import verified_answers
 from mechkit.recognition.attempts import Attempts
@@ -28,13 +28,19 @@ def _enlarged(reading: Reading, zoom: int) -> Tensor:
     """The reading's canvas (1, C, H, W), drawn from the original at a finer pitch."""
     side = zoom * reading.canvas.shape[-1]
     matrix = zooming(reading.matrix.new_full((1,), zoom)) @ reading.matrix
-    return warp_reduced(reading.content[None], reading.frame, matrix, (side, side))
+    return warp_reduced(reading.content[None], reading.frame, matrix, (side, side), "border")
 
 
 def _difference(query: Tensor, rebuilt: Tensor) -> Tensor:
     """Grey where the two agree, orange where the query has more, and blue where it has less."""
     first, second = (image.mean(0) / image.max().clamp(min=1e-4) for image in (query, rebuilt))
     return 1 - 0.8 * torch.stack([second, (first + second) / 2, first])
+
+
+def _edges(image: Tensor) -> Tensor:
+    """What a photograph shares with a drawing, or with one in another light: (1, H, W)."""
+    edges = torch.hypot(*torch.gradient(smooth(image.mean(0), 1.5)))
+    return edges.clamp(max=edges.quantile(0.95))[None]
 
 
 def _comparison(attempts: Attempts, query: Tensor, result: Classification) -> dict[str, Tensor]:
@@ -54,11 +60,13 @@ def _comparison(attempts: Attempts, query: Tensor, result: Classification) -> di
     zoom = max(1, _SIDE // framer.size)
     seen = _enlarged(verdicts.readings[0], zoom)
     source = _enlarged(original, zoom)
-    rebuilt = engine.tools.renderer(source, framer.mechanism.space.rescale(params[None], zoom))
+    pose = framer.mechanism.space.rescale(params[None], zoom)
+    rebuilt = on_own_background(lambda images: engine.tools.renderer(images, pose), source)
+    compared = (_edges(x[0]) if framer.in_clutter else x[0] for x in (seen, rebuilt))
     return {
         "Query, as read": framer.like_references(seen)[0],
         "Reconstruction": framer.like_references(rebuilt)[0],
-        "Difference": _difference(seen[0], rebuilt[0]),
+        "Difference": _difference(*compared),
     }
 
 
