@@ -19,7 +19,6 @@ from mechkit_plugins.backbone import open_backbone
 DINO = "facebook/dinov2-small"
 UPRIGHT = {"angle": (-20, 20)}
 THINNED = 3  # the comparisons use every third query
-FOLDS = 8
 # Folder, references, how many a class, ranges.
 SETS = {
     "Signs, 1 drawing": ("signs", "drawings", 1, UPRIGHT),
@@ -56,11 +55,11 @@ def by_default(name):
 
 
 def strangers(name):
-    """The percentage that are `ok`, with each eighth of the classes left out in turn."""
+    """The percentage that are `ok`, with a part of the classes left out in turn."""
     references, queries, ranges = opened(name, thinned=True)
-    results = []
-    for fold in range(FOLDS):
-        gone = references.classes[fold::FOLDS]
+    results, folds = [], 4 if len(references.classes) > 20 else 8
+    for fold in range(folds):
+        gone = references.classes[fold::folds]
         known = where(references, lambda _, label, gone=gone: label not in gone)
         asked = where(queries, lambda _, label, gone=gone: label in gone)
         results += mechkit.classify(asked, known, ranges=ranges)

@@ -44,8 +44,9 @@ _CLEAR_MATCHES = [
 ]
 _NEAR_MATCHES = [Attempt(Matching((0,))), Attempt(Matching((0,), _TURNS[1:]))]
 _FAR_MATCHES = [
-    Attempt(Matching((-2, -1, 0, 1, 2), tilts=_WALLS, quarters=(0,))),
     Attempt(Matching((0, -1, 1), _TURNS, tilts=None)),
+    Attempt(by_shift),
+    Attempt(Matching((-2, -1, 0, 1, 2), tilts=_WALLS, quarters=(0,))),
     Attempt(Matching((0,), side=SIDE / 1.75)),
     Attempt(Matching((-1, 1), _TURNS)),
     Attempt(Matching((-1, 0, 1), side=2 * SIDE, quarters=(0,))),
@@ -64,7 +65,7 @@ def attempts_for(problem: Problem) -> list[Attempt]:
         # A scan is the cheaper way on small images, and where there are no shifts to search.
         first, later = (special, []) if side < SIDE else ([], special)
         (later if grid.shifts else first).append(Attempt(by_scan))
-        rest = [Attempt(by_shift), *_FAR_MATCHES, *later, _STEEP_MATCH, *others]
+        rest = [*_FAR_MATCHES, *later, _STEEP_MATCH, *others]
         long_shots = (attempt._replace(is_long_shot=True) for attempt in rest)
         return [*first, *_CLEAR_MATCHES, *_NEAR_MATCHES, *long_shots]
     scans = [*special, Attempt(by_scan)]

@@ -40,7 +40,10 @@ def gather(
     best = residual(level, torch.arange(len(unit), device=unit.device), unit)
     pixel = mean_side(problem.motion.target) / level.side
     distances = overlap.distances(rivals.unit)
-    is_rival = (distances > 1.5 * pixel) & space.contains(rivals.params, RANGE_SLACK)
+    # A large pair's rivals have not settled, so they must lie further off to be other poses.
+    is_rival = (distances > (3 if tracking else 1.5) * pixel) & space.contains(
+        rivals.params, RANGE_SLACK
+    )
     # The winner, moved where it is least constrained, is a rival too. Matches tell that better.
     poses = torch.cat([rivals.unit, posterior.loosest(1.5 * pixel)[:, None]], 1)
     is_close = is_rival & (rivals.scores >= FAR_BEHIND * support[:, None])
@@ -70,7 +73,7 @@ def gather(
     }
     if tracking:
         contradiction = _contradiction(tracking.patches.tracks)
-        second = (rivals.scores * (is_rival & (distances > 3 * pixel))).amax(1)
+        second = (rivals.scores * is_rival).amax(1)
         still = overlap.distances(problem.grid.still_pose(unit.device)[None, None])[:, 0]
         fine = _cells("fine", tracking.fine)
         found |= {

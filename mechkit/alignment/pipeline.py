@@ -25,7 +25,6 @@ from mechkit.mechanisms.parameters import DECLARED_SIDE
 
 _LONG_SHOT = 1.5  # log-odds
 _SURE = 0.9
-_SURE_IF_LARGE = 0.5  # there, the further attempts cost ten times the first
 
 
 @attrs.frozen
@@ -79,7 +78,7 @@ class SearchEstimator:
         """For each attempt: the rows still unsure, what it found for them, and the best so far."""
         if self.proposer:
             attempts = [Attempt(functools.partial(by_estimator, self.proposer), is_final=True)]
-        best, sure = Alignment.nothing(problem), _SURE_IF_LARGE if problem.is_large else _SURE
+        best = Alignment.nothing(problem)
         rows = torch.arange(len(problem.grey), device=problem.grey.device)
         for attempt in attempts or attempts_for(problem):
             own, pairs = rows, problem.grey.select(rows)
@@ -95,9 +94,7 @@ class SearchEstimator:
                 found.odds[:, 0] -= _LONG_SHOT
             best = best.improved(own, found)
             yield own, found, best
-            # A faint match that is only approximate may be a local optimum.
-            is_doubtful = best.is_faint & (best.misfit > problem.tolerance)
-            if not len(rows := (is_doubtful | (best.log_score.exp() < sure)).nonzero()[:, 0]):
+            if not len(rows := _is_unsure(problem, best).nonzero()[:, 0]):
                 return
 
     def _attempt(
@@ -122,3 +119,11 @@ class SearchEstimator:
             beam = beam.refined(problem.level(problem.grey, side), problem.moving, 4)
         beam = with_tone(problem, refine_small(problem, problem.grey, beam).beam)
         return Candidates(beam.params, beam.scores.cummin(1).values)
+
+
+def _is_unsure(problem: Problem, best: Alignment) -> Tensor:
+    """Which pairs (B,) get another attempt. On a large one, the rest cost ten times the first."""
+    if not problem.is_large:
+        return best.log_score.exp() < _SURE
+    # A faint match that is only approximate may be a local optimum.
+    return (best.odds < 0).any(1) | (best.is_faint & (best.misfit > problem.tolerance))

@@ -95,7 +95,11 @@ class Matching:
             if (found := self._matched(problem, pair)) is None:
                 return None
             tracker, rest = Tracker.of(problem, pair), problem.resting_pose(row.device)[None]
-            poses = [self._pose(tracker, one) for one in leading(found, FINALISTS)] or [rest]
+            poses: list[Tensor] = []
+            for one in leading(found, FINALISTS):  # several hypotheses may find one pose
+                if not any(tracker.explains(pose, one) for pose in poses):
+                    poses.append(self._pose(tracker, one))
+            poses = poses or [rest]
             rows.append(torch.cat((poses + poses[:1] * FINALISTS)[:FINALISTS]))
         return Beam.unscored(problem.grid, torch.stack(rows))
 

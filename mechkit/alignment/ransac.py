@@ -12,7 +12,7 @@ _KEPT = 160
 _DISTINCT = 0.15  # a margin
 _SAMPLES = 192
 _NEIGHBOURLY = 2.3  # cells by which the shifts of two neighbours may differ
-_INLIER = 1.5  # cells
+INLIER = 1.5  # cells
 _MOST_CHANGE = 0.5  # of a similarity from the identity
 
 
@@ -55,14 +55,14 @@ def consensus(first: Tensor, second: Tensor, weight: Tensor) -> Tensor:
     points = functional.pad(first, (0, 0, 0, 1), value=1.0)
     landed = (maps.view(len(first), -1, 3) @ points).unflatten(1, (-1, 2))
     gaps = (landed - second[:, None]).square_().sum(2)
-    votes = (1 - gaps / (2 * _INLIER) ** 2).clamp_(min=0) * ((factor - 1).abs() < _MOST_CHANGE)[
+    votes = (1 - gaps / (2 * INLIER) ** 2).clamp_(min=0) * ((factor - 1).abs() < _MOST_CHANGE)[
         ..., None
     ]
     found = []
     for _ in range(2):  # the second may be the scene behind an overlay, or a pattern's repeat
         best = (votes @ (weight * counts)[..., None]).argmax(1, keepdim=True)
         inliers = (votes.take_along_dim(best, 1)[:, 0] > 0) & counts
-        for limit in (2 * _INLIER, 1.5 * _INLIER, _INLIER):
+        for limit in (2 * INLIER, 1.5 * INLIER, INLIER):
             weighted = points * inliers[:, None]
             normal = weighted @ points.mT + torch.eye(3, device=first.device)
             change = solve(normal, weighted @ (second - first).mT)

@@ -13,6 +13,7 @@ from mechkit.alignment.matches import Matches, MatchFit, Scatter
 from mechkit.alignment.matching import SIDE, Consensus
 from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import Problem
+from mechkit.alignment.ransac import INLIER
 from mechkit.alignment.tracking import Tracks, track_cells, track_patches
 from mechkit.imaging import TINY
 from mechkit.interfaces import LocalFeatures
@@ -21,6 +22,7 @@ from mechkit.mechanisms.points import PointMap
 
 _FINEST = 4 * SIDE
 _STARTS = 256
+_BY_CHANCE = 0.15  # a share of the cells
 
 
 class Tracked(NamedTuple):
@@ -100,6 +102,13 @@ class Tracker:
             unit, self.free, 1
         )
 
+    def explains(self, unit: Tensor, found: Consensus) -> bool:
+        """Whether most of these matches agree with a pose (1, P)."""
+        misses = (self._to_source(unit)(found.target[None])[0] - found.source).norm(dim=0)
+        return bool(
+            ((misses < INLIER * found.source_cell) & found.inliers).sum() > found.inliers.sum() / 2
+        )
+
     def track(self, unit: Tensor, side: float, radius: int | None) -> Tracked | None:
         """One round, on cells within `radius` or else on patches."""
         canvas = Canvas.of(self.pairs, self._to_source(unit), side)
@@ -123,13 +132,13 @@ class Tracker:
         rounds: int = 6,
         limit: float = 0.5,
     ) -> Tracked:
-        """Until the pose comes to rest, or a round loses support."""
+        """Until the pose comes to rest, a round loses support, or only chance agrees."""
         support = 0.0
         for _ in range(rounds):
             if state.moved < limit:
                 break
             state = self.track(state.unit, side, radius) or state._replace(moved=0)
-            if support > (support := float(state.support)):
+            if support > (support := float(state.support)) or state.share < _BY_CHANCE:
                 break
         return state
 
