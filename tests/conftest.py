@@ -11,6 +11,9 @@ from mechkit import host
 from mechkit.cli import main
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that share threads slow each other down
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if "MECHKIT_DATA" in os.environ:  # each test runs in a folder of its own
     os.environ["MECHKIT_DATA"] = str(Path(os.environ["MECHKIT_DATA"]).resolve())
 

@@ -18,6 +18,7 @@ from tests.test_estimate import text_page
 
 pytestmark = pytest.mark.usefixtures("gpu")
 SMALL = {"settings": {"batch": 8}}
+MATCHER = {"settings": {"batch": 8, "appearance_steps": 2}}
 
 
 @contextlib.contextmanager
@@ -137,8 +138,8 @@ def test_scans_and_photographs_are_recognised():
 @pytest.mark.parametrize(
     ("name", "learner", "data", "options"),
     [
-        ("affine", "matcher", "noise", SMALL),
-        ("affine+brightness", "matcher", "glyphs", SMALL),
+        ("affine", "matcher", "noise", MATCHER),
+        ("affine+brightness", "matcher", "glyphs", MATCHER),
         ("rotation", "cnn-pair", "bernoulli", {}),
         ("translation", "capsule", "noise", SMALL),
         ("affine", "capsule", "noise", SMALL),

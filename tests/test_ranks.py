@@ -97,9 +97,9 @@ def test_two_processes_write_one_steady_stack():
 
 
 def test_two_processes_find_the_copies_of_all_scenes(cli):
-    mechkit.write_image(finding.symbol("diode"), "diode.png")
+    np.save("diode.npy", finding.symbol("diode"))
     np.save("scenes.npy", [finding.drawing(n, 2, (150, 200), ["diode"])[0] for n in range(2)])
-    command = "find diode.png scenes.npy --range scale=0.8:1.4"
+    command = "find diode.npy scenes.npy --range scale=0.8:1.4"
     finished = torchrun(f"{command} --json --overlay found")
     assert finished.returncode == 0, finished.stderr
     shared, alone = (

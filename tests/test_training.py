@@ -98,7 +98,16 @@ def test_a_resumed_run_ends_exactly_like_an_unbroken_one(monkeypatch, stage):
 
 def test_a_killed_run_leaves_the_earlier_model_and_resumes(cli):
     earlier = mechkit.train("rotation", out="rotation.safetensors", **QUICK).path.read_bytes()
-    arguments = ["train", "rotation", "--steps", "40"]
+    arguments = [
+        "train",
+        "rotation",
+        "--steps",
+        "40",
+        "--setting",
+        "batch=16",
+        "--setting",
+        "feature_steps=4",
+    ]
     with subprocess.Popen([sys.executable, "-m", "mechkit", *arguments]) as process:
         while not any(Path().glob("rotation*.checkpoint")) and process.poll() is None:
             time.sleep(0.01)

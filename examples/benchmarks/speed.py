@@ -46,8 +46,8 @@ def write_inputs(folder):
             photograph.rotate(17 * number, Image.Resampling.BILINEAR).save(
                 folder / f"many/{number}.jpg"
             )
-    mechkit.write_image(finding.symbol("motor"), folder / "motor.png")
-    mechkit.write_image(finding.drawing(7, 20, (800, 800))[0], folder / "drawing.png")
+    np.save(folder / "motor.npy", finding.symbol("motor"))
+    np.save(folder / "drawing.npy", finding.drawing(7, 20, (800, 800))[0])
     np.save(folder / "stack.npy", stabilising.simulate(count=40, side=256)[0])
 
 
@@ -81,7 +81,7 @@ def jobs():
             10_000, model="swirl.safetensors"
         ),
         "`index`, 2,000 digits": ("index", ["mnist:train"], {"out": "digits.index"}),
-        "`find`, one symbol on 800 px": ("find", ["motor.png", "drawing.png"], {}),
+        "`find`, one symbol on 800 px": ("find", ["motor.npy", "drawing.npy"], {}),
         "`stabilize`, 40 frames of 256 px": ("stabilize", ["stack.npy"], {"out": "steady.tif"}),
     }
 

@@ -69,7 +69,8 @@ def refine(
         length = (pace * change).abs().amax(1, True)
         step = reach * pace * change / (length / objective.reach).clamp(min=1)
         unit[moving] = (unit[moving] + step).clamp(low, high)
-        goes_on = rows_to_do(length[:, 0] > _SETTLED * min(1, DECLARED_SIDE / objective.side))
+        pace = pace * (length > _SETTLED * min(1, DECLARED_SIDE / objective.side))
+        goes_on = rows_to_do(pace[:, 0] > 0)
         moving, last, pace = moving[goes_on], change[goes_on], pace[goes_on]
     return unit
 

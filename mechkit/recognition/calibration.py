@@ -27,7 +27,7 @@ _CUE_WEIGHTS = {
     "detail": (0.0, 20.0),
     "pretrained": (3.0, 3.0),
 }
-_FAMILIARITY = [0.2, 0.2, -0.8, -3.26], [0.15, 0.24, -0.5, -3.5]
+_FAMILIARITY = [0.25, 0.15, -0.8, -3.37], [0.15, 0.24, -0.5, -3.5]
 _FAMILIARITY_SPREAD = [0.3, 0.3, 1.0, 5.0]
 _ADMITTED = 0.04, 0.11  # shares of the strangers: the aim, and the most
 _DOUBTED = 0.2  # the share of the members that the aim may cost
@@ -46,7 +46,7 @@ _RIVALS = 32
 _CLEARLY_BETTER = 1.0
 _LOOK_ALIKE = -2.2  # a symbol with one stroke more may fit as well as this
 _RESAMPLING = -2.6  # even an exact copy may fit no better than this
-_SPECK = 0.42  # a blemish
+_SPECK = 0.48  # a blemish
 
 
 class Trials(NamedTuple):

@@ -94,9 +94,10 @@ CUES = {
 
 
 def blemish(views: Tensor, references: Tensor) -> Tensor:
-    """How far (M,), up to 1, the worst difference between two foregrounds stands out.
+    """How far (M,), up to 1, two foregrounds are from differing as two pens would.
 
-    Another pen or focus differs all along a stroke. Another symbol differs in one place.
+    Another pen or focus differs a little all along a stroke. Another symbol differs much, in one
+    place or in most.
     """
     side = references.shape[-1]
     both = torch.stack([images.amax(1) for images in (views, references)], 1)
@@ -104,4 +105,4 @@ def blemish(views: Tensor, references: Tensor) -> Tensor:
     first, second = smooth((both / (full + TINY)).clamp(max=1), side / 70).flatten(2).unbind(1)
     gaps = (first - second).abs()
     usual = gaps.where(first.maximum(second) > 0.15, torch.nan).nanmedian(1).values
-    return gaps.amax(1) - 4 * usual.nan_to_num()
+    return (gaps.amax(1) - 4 * usual.nan_to_num()).abs().clamp(max=1)

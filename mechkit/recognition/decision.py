@@ -11,6 +11,7 @@ from torch import Tensor
 from mechkit.batching import constant
 
 _BY_CHANCE = -2.7  # a misfit
+_MOST = 0.65  # of the vote
 _MISFIT_STEEPNESS = 10.0
 _BLEMISH_STEEPNESS = 15.0
 
@@ -78,11 +79,23 @@ class Calibration:
             [own, own - rival, case.misfits.gather(1, winners), torch.ones_like(own)], 1
         )
 
+    def _has_twins(self, case: Case) -> Tensor:
+        """Whether (B,) two classes each get most of the vote, by different views of the query.
+
+        They then turn into each other, and what is left between them is chance.
+        """
+        votes = {name: term for name, term in case.terms.items() if name not in ("fit", "rarity")}
+        if not votes or "classifier" in votes:
+            return torch.zeros_like(case.hypotheses[:, 0])
+        shares = self.logits(votes, case.hypotheses) / sum(self.weights[name] for name in votes)
+        return (shares + 1 / case.hypotheses.sum(1, keepdim=True) > _MOST).sum(1) > 1
+
     def decide(self, case: Case) -> Decision:
         logits = self.logits(case.terms, case.hypotheses)
         probabilities = (logits + case.nearness).softmax(1)
         winners = probabilities.argmax(1, keepdim=True)
         confidence = probabilities.minimum(logits.softmax(1)).gather(1, winners)[:, 0]
+        confidence = confidence.clamp(max=0.5).where(self._has_twins(case), confidence)
         odds = logits.new_full((len(logits), 3), -math.inf)
         # A query is a stranger only if it is one to every class that contends for it.
         contends = probabilities >= probabilities.amax(1, keepdim=True) / 3
