@@ -119,11 +119,11 @@ def one_query():
             call(n)
         return 1000 * (time.process_time() - start) / repeats
 
-    queries, references = arrays("mnist:test", 100)[0], mechkit.open_images("mnist:train")
+    queries, references = arrays("mnist:test", 120)[0], mechkit.open_images("mnist:train")
     with tempfile.TemporaryDirectory() as folder:
         mechkit.index(references, path := Path(folder, "digits.index"))
         recognizer = mechkit.Recognizer.load(path)
-        recognizer(queries[0])
+        recognizer(queries[100:])  # the first calls finish its preparation
         return [
             timed(lambda n: mechkit.classify(queries[n], references), 3),
             timed(lambda n: mechkit.classify(queries[n], path), 3),

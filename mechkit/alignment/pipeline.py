@@ -117,7 +117,7 @@ class SearchEstimator:
         finest = min(mean_side(problem.motion.target), DIRECT_SIDE)
         for side in sides(DECLARED_SIDE, finest):
             beam = beam.refined(problem.level(problem.grey, side), problem.moving, 4)
-        beam = with_tone(problem, refine_small(problem, problem.grey, beam).beam)
+        beam = with_tone(problem, refine_small(problem, problem.grey, beam, 4).beam)
         return Candidates(beam.params, beam.scores.cummin(1).values)
 
 

@@ -33,14 +33,14 @@ def refine(problem: Problem, pairs: MapPairs, beam: Beam, held: Tensor) -> Refin
     return refined and refined._replace(beam=with_tone(problem, refined.beam))
 
 
-def refine_small(problem: Problem, pairs: MapPairs, beam: Beam) -> Refined:
+def refine_small(problem: Problem, pairs: MapPairs, beam: Beam, iterations: int = 16) -> Refined:
     """Direct alignment, with every parameter that moves points free."""
     free = (
         problem.moving
         if problem.geometry
         else problem.grid.free(problem.grid.space.names, pairs.device)
     )
-    return Refined(beam.refined(problem.level(pairs), free, 16).best(FINALISTS))
+    return Refined(beam.refined(problem.level(pairs), free, iterations).best(FINALISTS))
 
 
 def refine_large(problem: Problem, pair: MapPairs, beam: Beam, to_beat: float) -> Refined | None:

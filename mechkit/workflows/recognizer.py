@@ -123,9 +123,10 @@ class Recognizer:
         return len(self._attempts.library)
 
     @plain_torch()
-    @torch.no_grad()
     def __call__(self, queries: Images) -> list[Classification]:
-        return list(answers(open_images(queries, "queries"), self._attempts))
+        # Inference mode is faster, but a user's network might keep tensors that it cannot train on.
+        with torch.inference_mode(self._is_plain and not self._embedding_name), torch.no_grad():
+            return list(answers(open_images(queries, "queries"), self._attempts))
 
     @plain_torch()
     @torch.no_grad()
