@@ -60,7 +60,7 @@ class Canvas:
         metric = ((slopes[:, :, None] * slopes[:, None]).sum(0) / areas).median(2).values
         figures = torch.cat([metric.flatten(), torch.stack([areas.mean(), areas.median()])])
         xx, xy, _, yy, shrink, usual = figures.tolist()
-        ratio = math.exp(math.acosh(max(1, (xx + yy) / 2)))  # of the pose's two scales
+        ratio = math.exp(math.acosh(min(max(1, (xx + yy) / 2), 32)))  # of its two scales
         extent = overlap * max(1, shrink * math.prod(targets.frame) / math.prod(sources.frame))
         if ratio > _SLANTED:
             axes = rotation(-math.degrees(math.atan2(2 * xy, xx - yy)) / 2).to(probes.device)
