@@ -35,7 +35,7 @@ _ROUNDS = (
     ("patterns", (224, 224), 2),
     ("figures", (28, 28), 24),
 )
-_WRONG_OK, _MISS, _SMALL_MISS = 3.0, 4.0, 1.3  # costs
+_WRONG_OK, _MISS = 3.0, 4.0  # costs
 _DECAY, _DECAY_IF_LARGE = 0.5, 6.0  # real scenes differ more from these than real symbols do
 
 
@@ -65,7 +65,7 @@ def _poses(grid: Grid, dice: Dice) -> Tensor:
 def _costs(is_plain: bool, is_large: bool, truth: Tensor, repeats: Tensor) -> Tensor:
     """What each mistake (N, 2) costs."""
     if not is_large:
-        return torch.where(truth, _SMALL_MISS, _WRONG_OK)
+        return torch.where(truth, 1, _WRONG_OK)
     # Most large pairs that people bring are related, and more faintly than these. But what looks
     # right and is not, as a repeat or another plain picture does, must never pass.
     looks_right = torch.stack([torch.full_like(repeats, is_plain), repeats], 1)
