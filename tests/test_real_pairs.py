@@ -82,10 +82,9 @@ def test_learned_features_align_another_sensor_where_pixels_and_untrained_ones_f
     matrix = np.vstack([cv2.getRotationMatrix2D((160, 160), 130, 1.2), [0, 0, 1]])
     target = warped(other_sensor(SCENE), matrix)
     assert miss(SCENE, target, matrix) < 1
-    for model in real.without_learning():
-        [result] = estimate(SCENE, target, model)
-        assert result.status != "ok"
-        assert real.error({"H": matrix}, SCENE, target, result.matrix) > 5
+    [untrained], [pixels] = (estimate(SCENE, target, model) for model in real.without_learning())
+    assert untrained.status == pixels.status == "no_match"
+    assert real.error({"H": matrix}, SCENE, target, untrained.matrix) > 5
 
 
 @pytest.mark.parametrize(("tilt", "turn"), [(3.5, 35), (7, 0)])
