@@ -27,6 +27,11 @@ def rows_to_do(wanted: Tensor) -> Tensor:
     return torch.arange(len(wanted), device=wanted.device)
 
 
+def chosen(wins: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """`new` where `wins`, and else `old`. The mask matches their leading axes."""
+    return new.where(wins.view(*wins.shape, *[1] * (new.ndim - wins.ndim)), old)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 @torch.inference_mode(False)
 def _constant(device: torch.device, *values: Hashable) -> Tensor:
@@ -60,8 +65,7 @@ def by_octave(
         found = job(2.0**high, slice(None))
         for octave in range(low, high):
             parts = zip(job(2.0**octave, slice(None)), found, strict=True)
-            is_own = octaves == octave
-            found = [new.where(is_own.view(-1, *[1] * (new.ndim - 1)), old) for new, old in parts]
+            found = [chosen(octaves == octave, new, old) for new, old in parts]
         return found
     present = octaves.unique().tolist() or [high]
     if len(present) == 1:

@@ -2,7 +2,7 @@
 
 from mechkit.alignment.attempts import attempts_for
 from mechkit.alignment.identifier import PoseIdentifier, bundled_identifier
-from mechkit.batching import chunk_size, constant, rows_to_do
+from mechkit.batching import chosen, chunk_size, constant, rows_to_do
 from mechkit.cells import CELL, cell_features, cell_weights
 from mechkit.data.pixels import Array
 from mechkit.imaging import TINY, Shape, mean_side, pixel_centres, reduced, shape_of
@@ -37,6 +37,7 @@ __all__ = [
     "bundled_identifier",
     "cell_features",
     "cell_weights",
+    "chosen",
     "chunk_size",
     "constant",
     "fast_type",

@@ -33,7 +33,7 @@ def simplest(problem: Problem, found: Alignment) -> Alignment:
     if (state := whole.coarse(space.to_unit(found.params[:, 0]))) is None:
         return found
     tracker, best = whole, state.support
-    can_rest = {p.name for p in space if p.low <= p.identity <= p.high}
+    can_rest = {p.name for p in space if p.can_rest}
     for names in (grid.distorting, {p.name for p in space if p.unit == "zoom"}):
         if not (held := grid.free(can_rest & names, device) & tracker.free).any():
             continue

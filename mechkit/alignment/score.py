@@ -15,6 +15,7 @@ from mechkit.alignment.prepare import MapPairs
 from mechkit.alignment.problem import DIRECT_SIDE, Problem
 from mechkit.alignment.refine import Refined
 from mechkit.alignment.uncertainty import Overlap, Posterior
+from mechkit.batching import chosen
 
 
 class Alignment(NamedTuple):
@@ -60,7 +61,7 @@ class Alignment(NamedTuple):
         """With what was `found` for these rows, where that scores higher."""
         wins = found.log_score > self.log_score[rows]
         merged = (
-            old.index_copy(0, rows, new.where(wins.view(-1, *[1] * (new.ndim - 1)), old[rows]))
+            old.index_copy(0, rows, chosen(wins, new, old[rows]))
             for old, new in zip(self, found, strict=True)
         )
         return Alignment(*merged)
@@ -115,6 +116,6 @@ def _without(
 ) -> Posterior:
     """With those of these parameters at their identity that the images give no evidence for."""
     grid, device = problem.grid, posterior.unit.device
-    names &= {p.name for p in grid.space if p.low <= p.identity <= p.high}
+    names &= {p.name for p in grid.space if p.can_rest}
     identity = grid.space.to_unit(grid.space.identity(device))
     return posterior.simplified(identity, grid.free(names, device), len(names), most)

@@ -52,6 +52,11 @@ class Parameter:
             raise MechkitError(f"{subject} and its identity must be above 0: it is a factor.")
 
     @property
+    def can_rest(self) -> bool:
+        """Whether its range holds its identity."""
+        return self.low <= self.identity <= self.high
+
+    @property
     def is_factor(self) -> bool:
         return self.unit in ("factor", "zoom")
 

@@ -190,7 +190,7 @@ def _without_wide_distortions(mechanism: Mechanism) -> Mechanism:
     grid = Grid.of(mechanism)
     if math.prod(grid.counts(grid.distorting)) <= _MOST_DISTORTIONS:
         return mechanism
-    fixed = (p for p in grid.space if p.name in grid.distorting and p.low <= p.identity <= p.high)
+    fixed = (p for p in grid.space if p.name in grid.distorting and p.can_rest)
     return mechanism.with_ranges({p.name: (p.identity, p.identity) for p in fixed})
 
 

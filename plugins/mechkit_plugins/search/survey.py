@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mechkit import Grid, Mechanism, misfit, resize, shape_of, standardised
-from mechkit.extend import chunk_size
+from mechkit.extend import chosen, chunk_size
 from mechkit_plugins.search.spans import Spans
 
 MOST_VIEWS = 160
@@ -101,7 +101,7 @@ class Survey:
             seen *= 2
             wins = new.score > found.score[rows]
             for whole, part in zip(found, new, strict=True):
-                whole[rows] = part.where(wins if part.ndim == 2 else wins[..., None], whole[rows])
+                whole[rows] = chosen(wins, part, whole[rows])
         return found
 
     def _promise(self, queries: Tensor) -> Tensor:
