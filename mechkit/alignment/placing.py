@@ -151,7 +151,7 @@ def shown_parameters(problem: Problem, placed: Placed | None = None) -> list[str
     Shifts always stay, and so does a parameter whose range leaves out its identity.
     """
     grid = problem.grid
-    optional = {p.name for p in grid.space if p.low <= p.identity <= p.high} - grid.shifts
+    optional = {p.name for p in grid.space if p.can_rest} - grid.shifts
     kept = list(grid.space.names)
     if placed is None:
         return [name for name in kept if name not in optional] or kept
